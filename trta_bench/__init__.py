@@ -1,0 +1,1 @@
+"""What only experiments need: the command line, models, evaluation, sweeps and reports."""

@@ -1,0 +1,1 @@
+"""The papers' comparison methods, one self-contained file each."""

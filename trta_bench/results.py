@@ -1,0 +1,56 @@
+"""Result files: written whole or not at all, and checked when read."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+FORMAT = 1
+REQUIRED = ("settings", "accuracy", "images", "updates", "seconds", "latency_ms", "domains")
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` only once it is complete."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: str | Path, result: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(result, allow_nan=False) + "\n")
+
+
+def read(path: str | Path) -> dict[str, Any]:
+    """A saved result. Raises ValueError, naming the file, for anything else."""
+    try:
+        result = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is truncated or is not JSON ({error})") from None
+    if not isinstance(result, dict) or "format" not in result:
+        raise ValueError(f"{path} is not a trta result")
+    if result["format"] != FORMAT:
+        raise ValueError(f"{path} has format {result['format']!r}; this trta reads {FORMAT}")
+    if missing := [key for key in REQUIRED if key not in result]:
+        raise ValueError(f"{path} is not a trta result: it lacks {', '.join(missing)}")
+    return result
+
+
+def as_text(cell: str) -> str:
+    """A CSV cell that a spreadsheet keeps as text: no formula, number, date or truth value."""
+    months = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+    word = cell.lower()
+    is_date = word.startswith(months) and word[-1].isdigit()
+    plain = not cell or cell[0].isalpha() and not is_date and word not in ("true", "false")
+    return cell if plain else "'" + cell

@@ -1,0 +1,132 @@
+"""The flags of `trta run`: each with its type, default and help, for command line and presets."""
+
+import argparse
+import ast
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from typing import Any, Self
+
+DATASETS = (
+    "demo", "imagenet-c", "imagenet-r", "imagenet-k", "imagenet-3dcc", "cifar100-c", "folder",
+)  # fmt: skip
+PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain")
+
+
+def flag(kind: type, default: Any, help: str, **rules: Any) -> Any:
+    """A setting. `rules` may hold `choices`, an inclusive `low` and a `metavar`."""
+    metadata = {"kind": kind, "help": help, **rules}
+    return field(default_factory=lambda: kind() if default is ... else default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One run. None means that the value follows from the model, the method or the data set."""
+
+    method: str = flag(str, "augr", "source, or a method file's name, optionally +kd or +augr")
+    set: dict[str, Any] = flag(dict, ..., "a keyword argument of the method; augr.NAME: plug-in's")
+    base: str | None = flag(str, None, "the model that predicts: a short name or any timm name")
+    base_weights: str | None = flag(str, None, "safetensors or a state dict", metavar="FILE")
+    ref: str = flag(str, "vit_base", "the reference model of AUGR, CEMA, +kd and +augr")
+    ref_weights: str | None = flag(str, None, "safetensors or a state dict", metavar="FILE")
+    ref_mode: str = flag(
+        str, "adapt", "history: an older copy of the base", choices=("adapt", "frozen", "history")
+    )
+    no_normalize: bool = flag(bool, False, "give ImageNet models raw pixels, as LPR's code did")
+    dataset: str = flag(str, "demo", "which images", choices=DATASETS)
+    data_root: str | None = flag(str, None, "the data set's folder or its parent", metavar="DIR")
+    corruption: list[str] = flag(list, ..., "the domains, in order; generated for a clean folder")
+    severity: int = flag(int, 5, "of the corruptions", choices=range(1, 6))
+    order: int | None = flag(int, None, "one of LPR's corruption orders", choices=range(6))
+    subset: str | None = flag(str, None, "a list of the images to use", metavar="FILE")
+    limit: int | None = flag(int, None, "at most this many images a domain", low=1)
+    classes: str | None = flag(str, None, "your class names, in the model's order", metavar="FILE")
+    source_images: str | None = flag(str, None, "clean images for RMT and FOA", metavar="DIR")
+    protocol: str = flag(str, "reset", "how domains make a stream", choices=PROTOCOLS)
+    delay: int | None = flag(int, None, "batches that an update takes; 0 adapts in line", low=0)
+    fps: float | None = flag(float, None, "images arrive at this many a second", low=0.001)
+    batch_size: int | None = flag(int, None, "images served at once (default 64)", low=1)
+    adapt_batch: int | None = flag(int, None, "gather this many images for an update", low=2)
+    lr: float | None = flag(float, None, "learning rate (default: the papers')", low=0)
+    ref_lr: float | None = flag(float, None, "the reference's learning rate", low=0)
+    seed: int = flag(int, 0, "fixes the stream and the method's random draws", low=0)
+    device: str = flag(str, "auto", "auto, cpu, cuda, cuda:1, mps")
+    precision: str = flag(str, "auto", "auto: bf16 where native", choices=("auto", "fp32", "bf16"))
+    workers: int | None = flag(int, None, "loader processes (default: by core count)", low=0)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value, rules = getattr(self, setting.name), setting.metadata
+            if value is None and setting.default_factory() is None:  # type: ignore[misc]
+                continue
+            name, kind = option(setting.name), rules["kind"]
+            if type(value) is not kind and (kind, type(value)) != (float, int):
+                raise ValueError(f"{name} must be of type {kind.__name__}, not {value!r}")
+            if "choices" in rules and value not in rules["choices"]:
+                choices = ", ".join(map(str, rules["choices"]))
+                raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+            if "low" in rules and not rules["low"] <= value < math.inf:
+                raise ValueError(f"{name} must be at least {rules['low']} and finite, not {value}")
+        if self.delay is not None and self.fps is not None:
+            raise ValueError("--delay removes the clock and --fps sets one: give only one of them")
+        if self.delay == 0 and self.adapt_batch:
+            raise ValueError("--adapt-batch cannot adapt in line: use --delay 1 instead of 0")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Settings from a file's table, naming any key that is not a flag."""
+        for key in values:
+            require_known(key, [setting.name for setting in fields(cls)], "setting")
+        return cls(**values)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add every setting. A flag that is not given stays out of the parsed namespace."""
+    for setting in fields(Settings):
+        rules = dict(setting.metadata)
+        kind, default = rules.pop("kind"), getattr(Settings(), setting.name)
+        rules.pop("low", None)
+        if kind is bool:
+            rules |= {"action": "store_true"}
+        elif kind is dict:
+            rules |= {"action": "append", "type": assignment, "metavar": "NAME=VALUE"}
+        elif kind is list:
+            rules |= {"action": "extend", "nargs": "+", "metavar": "NAME"}
+        else:
+            suffix = "" if default is None else f" (default {default})"
+            rules |= {"type": kind, "help": rules["help"] + suffix}
+        parser.add_argument(option(setting.name), default=argparse.SUPPRESS, **rules)
+
+
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings that the command line gave, ready for `Settings.from_dict`."""
+    given = {s.name: getattr(args, s.name) for s in fields(Settings) if hasattr(args, s.name)}
+    if "set" in given:
+        given["set"] = dict(given["set"])
+    if "corruption" in given:
+        given["corruption"] = ",".join(given["corruption"]).replace(",", " ").split()
+    return given
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """NAME=VALUE, where the value is a number, true, false, none or else text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    try:
+        return name, ast.literal_eval(value.capitalize())
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def require_known(name: str, known: list[str], what: str) -> None:
+    """Refuse a misspelt name, and offer the right one."""
+    if name not in known:
+        close = get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]!r}? " if close else ""
+        raise ValueError(f"unknown {what} {name!r}: {hint}choose from {', '.join(known) or 'none'}")
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
