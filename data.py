@@ -1,0 +1,592 @@
+"""Data sets for test-time adaptation, and the orders in which their images arrive.
+
+ImageNet-C, -R, -K (Sketch), -3DCC, CIFAR100-C or a folder of your own, in three steps:
+
+    dataset = data.load("imagenet-c", "~/datasets", corruptions=["fog", "snow"], severity=5)
+    segments = data.plan(dataset, "continual", seed=0)
+    for batch in data.stream(dataset, segments, batch_size=64, workers=4):
+        logits = method(batch.images)  # RGB in [0, 1]: the model normalizes its own input
+
+Bad input raises ValueError or OSError with a one-line message. Needs torch, NumPy and Pillow, and
+timm for its list of ImageNet classes.
+"""
+
+import os
+import random
+import re
+import signal
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch.utils.data import DataLoader
+
+__all__ = [
+    "ArrayDomain", "Batch", "Dataset", "Domain", "Segment",
+    "corruption_names", "load", "plan", "stream",
+]  # fmt: skip
+
+PathLike = str | os.PathLike[str]
+MAX_PIXELS = 178_956_970  # Pillow's own limit on a file; here it also bounds the resized image
+EXTENSIONS = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
+    ".avif", ".heic",
+)  # fmt: skip
+PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain")
+SOURCES = {  # where to download each data set, and the names its folder goes by (see `plain`)
+    "imagenet-c": ("https://zenodo.org/record/2235448", ["imagenetc"]),
+    "imagenet-r": ("https://people.eecs.berkeley.edu/~hendrycks/imagenet-r.tar", ["imagenetr"]),
+    "imagenet-k": (
+        "https://github.com/HaohanWang/ImageNet-Sketch",
+        ["imagenetsketch", "imagenetk", "sketch"],
+    ),
+    "imagenet-3dcc": ("https://github.com/EPFL-VILAB/3DCommonCorruptions", ["imagenet3dcc"]),
+    "cifar100-c": ("https://zenodo.org/record/3555552", ["cifar100c"]),
+}
+ARCHIVES = {  # ImageNet-C's tar files, in the standard order; "extra" is outside the benchmark
+    "noise": ["gaussian_noise", "shot_noise", "impulse_noise"],
+    "blur": ["defocus_blur", "glass_blur", "motion_blur", "zoom_blur"],
+    "weather": ["snow", "frost", "fog", "brightness"],
+    "digital": ["contrast", "elastic_transform", "pixelate", "jpeg_compression"],
+    "extra": ["speckle_noise", "gaussian_blur", "spatter", "saturate"],
+}
+CORRUPTIONS = [name for names in ARCHIVES.values() for name in names]
+CORRUPTIONS_3D = [
+    "near_focus", "far_focus", "bit_error", "color_quant", "flash", "fog_3d", "h265_abr",
+    "h265_crf", "iso_noise", "low_light", "xy_motion_blur", "z_motion_blur",
+]  # fmt: skip
+# LPR's six orders. Each hexadecimal digit is a position in one of the two lists above.
+ORDERS = "57913b6a8c40de2 ad05642e3c1879b e168b93c0a42d75 d46792a58e01b3c 82eb64d735ac190 " \
+    "5297136bacd840e"  # fmt: skip
+ORDERS_3D = "46129b5087a3 b796a1358240 925b3a760184 b36097254a81 2064a139758b 8502ab763194"
+# Bit i is set if ImageNet class i is one of ImageNet-R's 200.
+IMAGENET_R = int(
+    "10b000a826ba837900000800820808040010800201109020000819410800000000102000200000000006"
+    "0000202022220016088804004804000000080000008811e0c20182285200608222500011e60a0936c488"
+    "8cf0293b02302a984ca40d80080188880804180f08db001424020a1b4410908080008080a4c02b56",
+    16,
+)
+
+
+class Names(Sequence[str]):
+    """File names in one array. Forked workers would gradually copy a list of Python strings."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.array = np.array([os.fsencode(name) for name in names], dtype=bytes)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, i: Any) -> Any:
+        found = self.array[i]
+        return [*map(os.fsdecode, found)] if isinstance(i, slice) else os.fsdecode(found)
+
+
+class Domain:
+    """The images of one distribution. `domain[i]` is uint8 (H, W, 3); label -1 means unknown."""
+
+    def __init__(self, name: str, files: Iterable[str], labels: Any) -> None:
+        self.name, self.files, self.labels = name, Names(files), np.array(labels, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, i: int) -> np.ndarray:
+        raise NotImplementedError
+
+
+class ArrayDomain(Domain):
+    """Images held in a uint8 array (N, H, W, 3). Without `files`, each is named by its row."""
+
+    def __init__(
+        self, name: str, images: np.ndarray, labels: Any, files: Iterable[str] | None = None
+    ) -> None:
+        super().__init__(name, map(str, range(len(images))) if files is None else files, labels)
+        if images.dtype != np.uint8 or images.shape[3:] != (3,) or len(images) != len(self):
+            found = f"{images.dtype} {images.shape}"
+            raise ValueError(f"{name}: expected uint8 images ({len(self)}, H, W, 3), not {found}")
+        self.images = images
+
+    def __getitem__(self, i: int) -> np.ndarray:
+        return self.images[i]
+
+
+class CifarDomain(ArrayDomain):
+    """One severity of a memory-mapped CIFAR-C file, which stacks all five."""
+
+    def __init__(self, name: str, path: Path, labels: np.ndarray, severity: int) -> None:
+        images, self.arguments = map_array(path), (name, path, labels, severity)
+        if images.shape != (len(labels), 32, 32, 3) or len(labels) % 5:
+            raise ValueError(f"{path} does not match labels.npy: {download('cifar100-c')}")
+        rows = slice((severity - 1) * len(labels) // 5, severity * len(labels) // 5)
+        super().__init__(name, images[rows], labels[rows])
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return CifarDomain, self.arguments  # a spawned worker maps the file, and gets no copy
+
+
+class FileDomain(Domain):
+    """Image files below `root`, for the data set `kind`, decoded on demand to `size` x `size`."""
+
+    def __init__(
+        self, name: str, files: list[str], labels: list[int], root: Path, size: int, kind: str
+    ) -> None:
+        super().__init__(name, files, labels)
+        self.root, self.size = root, size
+        self.upright = kind == "folder"  # the benchmarks' published numbers ignore EXIF rotation
+        cropped = kind in ("imagenet-c", "imagenet-3dcc")  # their makers cut the margin off
+        self.short_side = size if cropped else size * 256 // 224
+
+    def __getitem__(self, i: int) -> np.ndarray:
+        path = os.path.join(self.root, self.files[i])
+        try:
+            with Image.open(path) as image:
+                if self.upright:
+                    ImageOps.exif_transpose(image, in_place=True)
+                return np.asarray(fit(to_rgb(image), self.size, self.short_side))
+        except Image.DecompressionBombError:
+            limit = f"the limit of {MAX_PIXELS:,} pixels, as stored or once resized"
+            raise ValueError(f"the image {path} is past {limit}: shrink or crop it") from None
+        except Exception as error:  # Pillow's decoders raise many types
+            cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+            raise ValueError(f"cannot read {path} ({cause}): replace or remove it") from None
+
+
+@dataclass
+class Dataset:
+    domains: list[Domain]
+    classes: list[str]  # names by label
+    labelled: bool = True
+    keep_logits: list[int] | None = None  # the columns of ImageNet's 1,000 that labels refer to
+    ordered: bool = False  # the stored order is already fit for a stream: a subset's, or CIFAR's
+
+
+@dataclass
+class Segment:
+    """A stretch of the stream that no batch straddles."""
+
+    name: str
+    domain: np.ndarray  # for each position: which of the data set's domains,
+    index: np.ndarray  # and which of that domain's images
+    reset: bool = False  # reset the method first
+    adapt: bool = True  # if not, evaluate it frozen
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
+class Batch(NamedTuple):
+    images: torch.Tensor  # float32 (B, 3, H, W) in [0, 1]
+    labels: torch.Tensor
+    segment: int
+    domain: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]
+
+
+def load(
+    name: str,
+    root: PathLike,
+    *,
+    corruptions: Sequence[str] = (),
+    severity: int = 5,
+    order: int | None = None,
+    subset: PathLike | None = None,
+    classes: PathLike | None = None,
+    size: int = 224,
+) -> Dataset:
+    """Index and check a data set, decoding nothing. `subset` and `classes` are text files."""
+    require(name, [*SOURCES, "folder"], "data set")
+    require(severity, range(1, 6), "severity")
+    corrupted = name in ("imagenet-c", "imagenet-3dcc", "cifar100-c")
+    if not corrupted and (corruptions or order is not None):
+        raise ValueError(f"{name} has no corruptions: leave out --corruption and --order")
+    if classes is not None and name != "folder":
+        raise ValueError(f"{name} has its own classes: --classes is for --dataset folder")
+    if subset is not None and name == "cifar100-c":
+        raise ValueError("cifar100-c has no image files for --subset to list: use --limit")
+    root = find_root(name, Path(root).expanduser().absolute())
+    folders = {root.name if name == "folder" else name: root}
+    if corrupted:
+        folders = find_corruptions(name, root, corruption_names(name, order, corruptions), severity)
+    if name == "cifar100-c":
+        return load_cifar(root, folders, severity)
+
+    keep = [i for i in range(1000) if IMAGENET_R >> i & 1] if name == "imagenet-r" else None
+    listed = None if subset is None else read_list(subset)
+    domains: list[Domain] = []
+    for domain, folder in folders.items():
+        files = list(walk(folder))
+        if name != "folder":
+            files = [file for file in files if re.match(r"[nN]\d{8}/", file)]
+        if not files:
+            layout = "image files" if name == "folder" else "images in folders such as n01443537"
+            raise ValueError(f"no {layout} in {folder}, {contents(folder)}: {download(name)}")
+        if listed is not None:
+            files = select(files, listed, f"{subset}", folder)
+        if name == "folder":
+            names, labels = label_folder(root, files, classes)
+        else:
+            names = [wnids()[i] for i in keep] if keep else wnids()
+            labels = label_files(files, names, f"{name}'s classes: check --dataset", folder)
+        domains.append(FileDomain(domain, files, labels, folder, size, name))
+    if corrupted:
+        with suppress(OSError, Image.DecompressionBombError), Image.open(folder / files[0]) as one:
+            if one.size != (224, 224):
+                message = f"{folder} has images of {one.width}x{one.height}, not the usual 224x224"
+                warnings.warn(f"{message}: results may differ from published ones", stacklevel=2)
+    return Dataset(domains, names, labels[0] >= 0, keep, ordered=listed is not None)
+
+
+def corruption_names(name: str, order: int | None = None, chosen: Sequence[str] = ()) -> list[str]:
+    """The `chosen` corruptions, or else all standard ones; sorted by LPR's `order` if given."""
+    known, orders = (
+        (CORRUPTIONS_3D, ORDERS_3D) if name == "imagenet-3dcc" else (CORRUPTIONS, ORDERS)
+    )
+    known = known[:15] if name == "folder" else known
+    for corruption in chosen:
+        require(corruption, known, "corruption")
+        if chosen.count(corruption) > 1:
+            raise ValueError(f"the corruption {corruption} is named twice: name it once")
+    names = list(chosen or known[:15])
+    if order is not None:
+        require(order, range(6), "order")
+        ranking = [known[int(digit, 16)] for digit in orders.split()[order]] + known[15:]
+        names.sort(key=ranking.index)
+    return names
+
+
+def plan(
+    dataset: Dataset,
+    protocol: str,
+    *,
+    seed: int = 0,
+    limit: int | None = None,
+    keep_order: bool = False,
+) -> list[Segment]:
+    """The order of the stream, with at most `limit` images a domain.
+
+    With `keep_order`, images come in the order that `continual` gives them.
+    """
+    require(protocol, PROTOCOLS, "protocol")
+    if limit is not None and limit < 1:
+        raise ValueError(f"--limit must be at least 1, not {limit}")
+    if protocol == "label-shift" and not dataset.labelled:
+        raise ValueError("label-shift needs labels: put the images in one folder for each class")
+    if protocol == "cross-domain" and len(dataset.domains) < 2:
+        raise ValueError("cross-domain needs two or more domains: name them with --corruption")
+    keep_order |= protocol == "continual"
+    segments = []
+    for number, domain in enumerate(dataset.domains):
+        if protocol == "label-shift":
+            index = label_shift(domain.labels, seed)
+        elif not dataset.labelled or (keep_order and dataset.ordered):
+            index = np.arange(len(domain))
+        else:  # keyed by name, so a domain's order is the same alone as among others
+            key = b"" if keep_order else os.fsencode(domain.name)
+            index = np.random.RandomState([seed % 2**32, *key]).permutation(len(domain))
+        index = index[:limit]
+        reset = protocol in ("reset", "label-shift")
+        adapt = protocol != "cross-domain" or number == 0
+        segments.append(Segment(domain.name, np.full(len(index), number), index, reset, adapt))
+    if protocol != "mixed":
+        return segments
+    # Only the turns are drawn, and each domain keeps its order: video frames stay in sequence.
+    turns = np.concatenate([segment.domain for segment in segments])
+    np.random.RandomState(seed % 2**32).shuffle(turns)
+    index = np.empty_like(turns)
+    for number, segment in enumerate(segments):
+        index[turns == number] = segment.index
+    return [Segment("mixed", turns, index)]
+
+
+def label_shift(labels: np.ndarray, seed: int, ratio: float = 500_000) -> np.ndarray:
+    """SAR's imbalanced stream: each class in turn is `ratio` times as likely as any other."""
+    _, counts = np.unique(labels, return_counts=True)
+    n, shuffler = len(counts), random.Random(seed)
+    for _ in range(7):  # SAR's published streams use the seventh shuffle,
+        leaders = list(range(n))
+        shuffler.shuffle(leaders)
+    generator = np.random.RandomState(2022)  # and this generator whatever the seed
+    block = 2 * (len(labels) // n)  # 100 for ImageNet-C
+    odds = (np.where(np.arange(n) == leader, ratio, 1) for leader in leaders)
+    drawn = np.concatenate([generator.choice(n, block, p=p / p.sum()) for p in odds])
+    members = np.split(labels.argsort(kind="stable"), counts.cumsum()[:-1])
+    index = np.empty_like(drawn)
+    index[drawn.argsort(kind="stable")] = np.concatenate(
+        list(map(generator.choice, members, np.bincount(drawn, minlength=n)))
+    )
+    return index
+
+
+def stream(
+    dataset: Dataset,
+    segments: Sequence[Segment],
+    batch_size: int = 64,
+    *,
+    workers: int = 0,
+    pin_memory: bool = False,
+) -> Iterator[Batch]:
+    """The batches of all segments, in order. A bad image raises when its batch is reached."""
+    reader: Any = Reader(dataset.domains, segments, batch_size)
+    pin_memory = pin_memory and torch.cuda.is_available()
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        num_workers=workers,
+        worker_init_fn=ignore_interrupts,
+        generator=torch.Generator(),  # leaves the global one to the method
+    )
+    for k, pixels in enumerate(loader):
+        if isinstance(pixels, str):
+            raise ValueError(pixels)
+        # Workers send bytes, a quarter the size of floats, and these go straight to pinned memory.
+        images = torch.empty(pixels.shape, dtype=torch.float32, pin_memory=pin_memory)
+        segment, domain, index = reader.locate(k)
+        labels = [dataset.domains[d].labels[i] for d, i in zip(domain, index, strict=True)]
+        yield Batch(images.copy_(pixels).div_(255), torch.tensor(labels), segment, domain, index)
+
+
+class Reader:
+    """Item k is the k-th batch as uint8 (B, 3, H, W), or the message of what went wrong."""
+
+    def __init__(self, domains: list[Domain], segments: Sequence[Segment], size: int) -> None:
+        if size < 1:
+            raise ValueError(f"--batch-size must be at least 1, not {size}")
+        self.domains, self.segments, self.size = domains, segments, size
+        self.starts = np.cumsum([0] + [-(-len(segment) // size) for segment in segments])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def locate(self, k: int) -> tuple[int, np.ndarray, np.ndarray]:
+        number = int(self.starts.searchsorted(k, side="right")) - 1
+        segment, start = self.segments[number], (k - self.starts[number]) * self.size
+        rows = slice(start, start + self.size)
+        return number, segment.domain[rows], segment.index[rows]
+
+    def __getitem__(self, k: int) -> torch.Tensor | str:
+        _, domain, index = self.locate(k)
+        try:
+            images = [self.domains[d][i] for d, i in zip(domain, index, strict=True)]
+        except ValueError as error:
+            return str(error)  # if raised, DataLoader would add the worker's traceback to it
+        pixels = np.empty((len(images), 3, *images[0].shape[:2]), np.uint8)
+        return torch.from_numpy(np.stack([x.transpose(2, 0, 1) for x in images], out=pixels))
+
+
+def ignore_interrupts(worker: int) -> None:
+    """Ctrl-C reaches the whole process group; the main process alone should answer it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("floating-point pixels have no fixed range; use 8 or 16 bits")
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    image.info.pop("transparency", None)  # dropped anyway, and convert() would warn
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def fit(image: Image.Image, size: int, short_side: int) -> Image.Image:
+    """Resize and centre crop, rounding as torchvision does, unless the size is right already."""
+    if image.size == (size, size):
+        return image
+    width, height = (short_side * side // min(image.size) for side in image.size)
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return image.crop((left, top, left + size, top + size))
+
+
+def find_root(name: str, root: Path) -> Path:
+    """The data set's own folder, given that or a parent."""
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder: {download(name)}")
+    if name == "folder":
+        return root.resolve()
+    while inner := [p for p in entries(root) if plain(p.name) in SOURCES[name][1] and p.is_dir()]:
+        root = inner[0]
+    for other, (_, aliases) in SOURCES.items():
+        if other != name and plain(root.name) in aliases:
+            raise ValueError(f"{root} is named like {other}, not {name}: check --dataset")
+    return root
+
+
+def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) -> dict[str, Path]:
+    """Each wanted corruption's folder of that severity, or its CIFAR file."""
+    known = {plain(c): c for c in (CORRUPTIONS_3D if name == "imagenet-3dcc" else CORRUPTIONS)}
+    paths = entries(root)  # and, for archives unpacked into a folder each, one level down:
+    paths += [q for p in paths if plain(p.name) in [*ARCHIVES, *known] for q in entries(p)]
+    found: dict[str, dict[int, Path]] = {}
+    for path in paths:
+        if name == "cifar100-c":
+            levels = dict.fromkeys(range(1, 6), path) if path.suffix.lower() == ".npy" else {}
+        else:
+            levels = {s: path / str(s) for s in range(1, 6) if os.path.isdir(path / str(s))}
+        if levels and plain(path.stem) in known:
+            found.setdefault(known[plain(path.stem)], {}).update(levels)
+    if not found:
+        example = f"{wanted[0]}.npy" if name == "cifar100-c" else f"{wanted[0]}/{severity}"
+        raise ValueError(f"no {example} in {root}, {contents(root)}: {download(name)}")
+    if missing := [c for c in wanted if severity not in found.get(c, {})]:
+        have = ", ".join(f"{c} ({' '.join(map(str, sorted(found[c])))})" for c in found)
+        tars = [f"{tar}.tar" for tar, names in ARCHIVES.items() if set(names) & set(missing)]
+        rest = ", ".join(tars) if name == "imagenet-c" else "the rest"
+        raise ValueError(
+            f"{root} lacks severity {severity} of {', '.join(missing)}. It has {have}: choose "
+            f"with --corruption and --severity, or download {rest} from {SOURCES[name][0]}"
+        )
+    return {c: found[c][severity] for c in wanted}
+
+
+def load_cifar(root: Path, paths: dict[str, Path], severity: int) -> Dataset:
+    named = (path for path in entries(root) if path.name.lower() == "labels.npy")
+    labels = np.array(map_array(next(named, root / "labels.npy")))
+    if set(labels.flat) == set(range(10)):
+        raise ValueError(f"{root} has 10 classes, like CIFAR-10-C: {download('cifar100-c')}")
+    domains: list[Domain] = [CifarDomain(c, path, labels, severity) for c, path in paths.items()]
+    return Dataset(domains, [str(label) for label in range(100)], ordered=True)
+
+
+def map_array(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, FileNotFoundError):
+        raise ValueError(f"{path} is missing or damaged: {download('cifar100-c')}") from None
+
+
+def label_folder(
+    root: Path, files: list[str], classes: PathLike | None
+) -> tuple[list[str], list[int]]:
+    """Class names and labels for a user's own folder."""
+    names = [] if classes is None else read_list(classes)
+    used = sorted({file.partition("/")[0] for file in files if "/" in file})
+    if not used:
+        return names, [-1] * len(files)
+    if loose := [file for file in files if "/" not in file]:
+        raise ValueError(
+            f"{root} has both loose images ({few(loose)}) and class folders ({few(used)}): "
+            "move one kind away, or list the images to use with --subset"
+        )
+    if names:
+        return names, label_files(files, names, f"the lines of {classes}: add them", root)
+    remedy = "give the model's class names, in order, with --classes"
+    if any(re.fullmatch(r"[nN]\d{8}", folder) for folder in used):
+        return wnids(), label_files(files, wnids(), f"ImageNet's classes: {remedy}", root)
+    names = [path.name for path in entries(root) if path.is_dir()]
+    if empty := [name for name in names if name not in used and not any(walk(root / name))]:
+        raise ValueError(f"{root} has folders without images ({few(empty)}): remove, or {remedy}")
+    if len(names) == 1:
+        inner = root / names[0]
+        raise ValueError(f"{inner} is the only class folder: use it as --data-root, or {remedy}")
+    return names, label_files(files, names, f"its classes: {remedy}", root)
+
+
+def label_files(files: list[str], names: list[str], among: str, root: Path) -> list[int]:
+    """For each file, the position of its top folder in `names`."""
+    tops = [file.partition("/")[0] for file in files]
+    positions = match(sorted(set(tops)), names)
+    if unknown := [top for top, found in positions.items() if not found]:
+        raise ValueError(f"{root} has folders ({few(unknown)}) that are not among {among}")
+    if twice := [top for top, found in positions.items() if len(found) > 1]:
+        raise ValueError(f"the class list names {few(twice)} more than once: make names unique")
+    return [positions[top][0] for top in tops]
+
+
+def select(files: list[str], listed: list[str], source: str, root: Path) -> list[str]:
+    """The files that a subset list names, in its order."""
+    listed = [line.replace("\\", "/").removeprefix("./") for line in listed]
+    positions = match(listed, files)
+    if missing := [line for line in listed if len(positions[line]) != 1]:
+        raise ValueError(
+            f"{root} lacks {len(missing)} of the {len(listed)} images in {source} "
+            f"({few(missing)}): each line must be a path within it, such as {files[0]}"
+        )
+    return [files[positions[line][0]] for line in listed]
+
+
+def match(wanted: list[str], names: list[str]) -> dict[str, list[int]]:
+    """Where each wanted name is in `names`: exactly, or else up to case and Unicode form."""
+    positions: dict[str, list[int]] = {}
+    for i, name in enumerate(names):
+        positions.setdefault(fold(name), []).append(i)
+    close = {name: positions.get(fold(name), []) for name in wanted}
+    return {name: [i for i in close[name] if names[i] == name] or close[name] for name in wanted}
+
+
+def read_list(path: PathLike) -> list[str]:
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8, one name a line") from None
+    if lines := [line.strip() for line in text.splitlines() if line.strip()]:
+        return lines
+    raise ValueError(f"{path} is empty: write one name a line")
+
+
+def walk(folder: PathLike, prefix: str = "", parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """Relative names of the images below a folder: its own in natural order, the rest sorted."""
+    real = os.path.realpath(folder)
+    if real in parents:  # a link back up
+        return
+    found = [entry for entry in os.scandir(folder) if visible(entry.name)]
+    images = [e.name for e in found if e.name.lower().endswith(EXTENSIONS) and not e.is_dir()]
+    yield from (prefix + name for name in sorted(images, key=None if prefix else natural))
+    for name in sorted(entry.name for entry in found if entry.is_dir()):
+        yield from walk(os.path.join(folder, name), f"{prefix}{name}/", (*parents, real))
+
+
+def wnids() -> list[str]:
+    """ImageNet's 1,000 class folders, by label."""
+    from timm.data import ImageNetInfo  # slow to import
+
+    return ImageNetInfo("imagenet-1k").label_names()
+
+
+def entries(folder: Path) -> list[Path]:
+    return [folder / n for n in sorted(os.listdir(folder)) if visible(n)] if folder.is_dir() else []
+
+
+def visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "lost+found")
+
+
+def natural(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts frame2 before frame10."""
+    parts = re.split(r"(\d+)", os.path.splitext(name)[0].casefold())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+
+
+def fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def plain(name: str) -> str:
+    return re.sub("[-_ ]", "", name.lower())
+
+
+def few(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def contents(folder: Path) -> str:
+    return f"which holds {few([path.name for path in entries(folder)]) or 'nothing'}"
+
+
+def download(name: str) -> str:
+    source = f", or download and unpack {name} from {SOURCES[name][0]}" if name in SOURCES else ""
+    return f"check --data-root{source}"
+
+
+def require(value: Any, known: Sequence[Any], what: str) -> None:
+    if value not in known:
+        raise ValueError(f"unknown {what} {value!r}: choose from {', '.join(map(str, known))}")
