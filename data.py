@@ -233,7 +233,7 @@ def load(
         if name == "folder":
             names, labels = label_folder(root, files, classes)
         else:
-            names = [wnids()[i] for i in keep] if keep else wnids()
+            names = [wnid for i, wnid in enumerate(wnids()) if keep is None or i in keep]
             labels = label_files(files, names, f"{name}'s classes: check --dataset", folder)
         domains.append(FileDomain(domain, files, labels, folder, size, name))
     if corrupted:
@@ -528,7 +528,8 @@ def read_list(path: PathLike) -> list[str]:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8, one name a line") from None
-    if lines := [line.strip() for line in text.splitlines() if line.strip()]:
+    unquoted = (re.sub(r'^"(.*)"$', r"\1", line.strip()).strip() for line in text.splitlines())
+    if lines := [line for line in unquoted if line]:
         return lines
     raise ValueError(f"{path} is empty: write one name a line")
 

@@ -1,0 +1,214 @@
+"""The protocols' orders, and the batches that follow them."""
+
+import multiprocessing
+import os
+import signal
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+import trees
+from PIL import Image
+
+import data
+
+UNLABELLED_PROTOCOLS = ["reset", "continual", "mixed", "cross-domain"]
+
+
+def arrays(labels=range(30), names="abc", **options):
+    rng = np.random.default_rng(0)
+    shape = (len(labels), 2, 3, 3)
+    domains = [data.ArrayDomain(n, rng.integers(0, 256, shape, np.uint8), labels) for n in names]
+    return data.Dataset(domains, [], **options)
+
+
+def order(*args, **kwargs):
+    return [segment.index.tolist() for segment in data.plan(*args, **kwargs)]
+
+
+def test_lprs_orders():
+    standard = data.corruption_names("imagenet-c")
+    assert standard[:2] == ["gaussian_noise", "shot_noise"] and len(standard) == 15
+    assert data.corruption_names("cifar100-c", 0)[:3] == ["motion_blur", "snow", "fog"]
+    assert data.corruption_names("imagenet-3dcc", 0)[:3] == ["flash", "h265_abr", "far_focus"]
+    last = [standard.index(name) for name in data.corruption_names("folder", 5)]
+    assert last == [5, 2, 9, 7, 1, 3, 6, 11, 10, 12, 13, 8, 4, 0, 14]
+    for name in "imagenet-c", "imagenet-3dcc":
+        assert len({tuple(data.corruption_names(name, k)) for k in range(6)}) == 6
+    chosen = ["spatter", "fog", "snow"]
+    assert data.corruption_names("imagenet-c", 0, chosen) == ["snow", "fog", "spatter"]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "expected"),
+    [
+        ("reset", [("a", True, True), ("b", True, True)]),
+        ("continual", [("a", False, True), ("b", False, True)]),
+        ("mixed", [("mixed", False, True)]),
+        ("label-shift", [("a", True, True), ("b", True, True)]),
+        ("cross-domain", [("a", False, True), ("b", False, False)]),
+    ],
+)
+def test_when_to_reset_and_adapt(protocol, expected):
+    assert [(s.name, s.reset, s.adapt) for s in data.plan(arrays(names="ab"), protocol)] == expected
+
+
+@pytest.mark.parametrize("protocol", UNLABELLED_PROTOCOLS)
+def test_every_image_once_in_an_order_set_by_the_seed_and_not_the_labels(protocol):
+    for seed in range(10):
+        n = 20 + 3 * seed
+        dataset, relabelled = arrays(range(n)), arrays(np.random.default_rng(seed).choice(4, n))
+        segments = data.plan(dataset, protocol, seed=seed)
+        seen = sorted(pair for s in segments for pair in zip(s.domain, s.index, strict=True))
+        assert seen == [(d, i) for d in range(3) for i in range(n)]
+        assert order(dataset, protocol, seed=seed) == order(relabelled, protocol, seed=seed)
+        assert order(dataset, protocol, seed=seed) != order(dataset, protocol, seed=seed + 1)
+
+
+def test_reset_shuffles_each_domain_by_its_name():
+    a, b, _ = order(arrays(), "reset")
+    assert a != b and order(arrays(names="b"), "reset") == [b]
+
+
+def test_continual_repeats_one_order():
+    a, b, c = order(arrays(), "continual", seed=3)
+    assert a == b == c != sorted(a)
+    assert order(arrays(), "reset", seed=3, keep_order=True) == [a, b, c]
+
+
+def test_subsets_and_cifar_keep_their_own_order_in_continual_only(tmp_path):
+    (tmp_path / "list.txt").write_text("owl/5.png\ncat/0.png\ndog/4.png\ncat/3.png\nowl/2.png")
+    for dataset in (
+        data.load("folder", trees.class_folders(tmp_path), subset=tmp_path / "list.txt"),
+        data.load("cifar100-c", trees.cifar100_c(tmp_path, per_severity=5), corruptions=["fog"]),
+    ):
+        assert order(dataset, "continual") == [[0, 1, 2, 3, 4]] != order(dataset, "reset")
+        assert order(dataset, "reset", keep_order=True) == [[0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("protocol", UNLABELLED_PROTOCOLS)
+def test_frames_stay_in_sequence(protocol):
+    for segment in data.plan(arrays([-1] * 30, labelled=False), protocol):
+        for domain in set(segment.domain):
+            assert segment.index[segment.domain == domain].tolist() == list(range(30))
+
+
+@pytest.mark.parametrize("protocol", ["reset", "continual", "label-shift", "cross-domain"])
+def test_limit_keeps_the_start_of_the_shuffled_order(protocol):
+    assert order(arrays(), protocol, limit=7) == [o[:7] for o in order(arrays(), protocol)]
+
+
+def test_mixed_interleaves_and_limits_each_domain():
+    (segment,) = data.plan(arrays(), "mixed", limit=20)
+    assert np.bincount(segment.domain).tolist() == [20] * 3 and segment.index.max() >= 20
+    assert np.count_nonzero(np.diff(segment.domain)) > 25
+
+
+def test_label_shift_rebuilds_sars_stream():
+    (index,) = order(arrays(np.arange(50_000) // 50, "a"), "label-shift", seed=2022)
+    assert index[:4] == [24635, 24638, 24636, 24636]
+    assert len(index) == 100_000 and sum(index) == 2_499_900_518
+
+
+def test_label_shift_gives_each_class_present_one_block():
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        classes = rng.choice(1000, 2 + seed, replace=False)
+        labels = rng.permutation(classes.repeat(rng.integers(1, 9, len(classes))))
+        first, second = order(arrays(labels, "ab"), "label-shift", seed=seed)
+        blocks = labels[first].reshape(len(classes), 2 * (len(labels) // len(classes)))
+        assert first == second and (blocks == blocks[:, :1]).all()
+        assert sorted(blocks[:, 0]) == sorted(classes)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "limit", "expected"),
+    [
+        ("label-shift", None, "needs labels"),
+        ("cross-domain", None, "two or more"),
+        ("continuous", None, "choose from"),
+        ("reset", -1, "at least 1"),
+    ],
+)
+def test_impossible_plans(protocol, limit, expected):
+    with pytest.raises(ValueError, match=expected):
+        data.plan(arrays([-1], "a", labelled=False), protocol, limit=limit)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("protocol", "sizes"), [("reset", [16, 14] * 3), ("mixed", [16] * 5 + [10])]
+)
+def test_batches_follow_the_plan_exactly(protocol, sizes, workers):
+    dataset, state = arrays(), torch.get_rng_state()
+    segments = data.plan(dataset, protocol)
+    batches = list(data.stream(dataset, segments, 16, workers=workers))
+    assert [len(batch.images) for batch in batches] == sizes
+    seen = [(b.segment, *pair) for b in batches for pair in zip(b.domain, b.index, strict=True)]
+    assert seen == [
+        (k, s.domain[j], i) for k, s in enumerate(segments) for j, i in enumerate(s.index)
+    ]
+    for images, labels, _, domain, index in batches:
+        pixels = np.stack([dataset.domains[d][i] for d, i in zip(domain, index, strict=True)])
+        assert images.dtype == torch.float32 and images.is_contiguous()
+        assert np.array_equal(images.permute(0, 2, 3, 1), pixels / np.float32(255))
+        assert labels.dtype == torch.int64 and labels.tolist() == index.tolist()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_memory_is_pinned_where_there_is_a_gpu():
+    batch = next(data.stream(arrays(), data.plan(arrays(), "reset"), pin_memory=True))
+    assert batch.images.is_pinned() == torch.cuda.is_available()
+
+
+def dangling(path):
+    path.unlink()
+    path.symlink_to("absent")
+
+
+DAMAGE = {
+    "empty": (lambda p: p.write_bytes(b""), "unknown format"),
+    "truncated": (lambda p: p.write_bytes(p.read_bytes()[:2000]), "truncated"),
+    "dangling": (dangling, "No such file"),
+    "float": (lambda p: Image.new("F", (8, 8)).save(p, "TIFF"), "floating-point"),
+    "huge": (lambda p: p.write_bytes(b"P5 20000 20000 255 "), "178,956,970 pixels"),
+    "sliver": (lambda p: Image.new("L", (9000, 1)).save(p), "178,956,970 pixels"),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_bad_image_is_named_in_one_line_when_its_batch_is_reached(tmp_path, kind, workers):
+    root, (damage, expected) = trees.imagenet_c(tmp_path, per_class=1), DAMAGE[kind]
+    path = root / "snow/5/n01494475/ILSVRC2012_val_00000002.JPEG"
+    damage(path)
+    dataset = data.load("imagenet-c", root, corruptions=["fog", "snow"])
+    batches = data.stream(dataset, data.plan(dataset, "reset"), workers=workers)
+    assert len(next(batches).images) == 3
+    with pytest.raises(ValueError, match=expected) as caught:
+        next(batches)
+    assert str(path) in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_workers_survive_ctrl_c_and_end_with_the_stream():
+    others = set(multiprocessing.active_children())
+    batches = data.stream(arrays(), data.plan(arrays(), "mixed"), 1, workers=1)
+    next(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    os.kill(worker.pid, signal.SIGINT)
+    assert len([next(batches) for _ in range(50)]) == 50
+    batches.close()
+    assert not worker.is_alive()
+
+
+def test_index_holds_no_python_object_per_file(tmp_path):
+    for i in range(2000):
+        (tmp_path / f"{i}.jpg").touch()
+    data.load("folder", tmp_path)  # imports and caches
+    tracemalloc.start()
+    dataset = data.load("folder", tmp_path)
+    segments = data.plan(dataset, "mixed")
+    blocks = len(tracemalloc.take_snapshot().traces)
+    tracemalloc.stop()
+    assert len(segments[0]) == 2000 and blocks < 1000
