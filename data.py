@@ -478,7 +478,8 @@ def label_folder(
             "move one kind away, or list the images to use with --subset"
         )
     if names:
-        return names, label_files(files, names, f"the lines of {classes}: add them", root)
+        among = f"the lines of {classes} ({few(names)}): give each a line with its name alone"
+        return names, label_files(files, names, among, root)
     remedy = "give the model's class names, in order, with --classes"
     if any(re.fullmatch(r"[nN]\d{8}", folder) for folder in used):
         return wnids(), label_files(files, wnids(), f"ImageNet's classes: {remedy}", root)
@@ -524,12 +525,13 @@ def match(wanted: list[str], names: list[str]) -> dict[str, list[int]]:
 
 
 def read_list(path: PathLike) -> list[str]:
+    """One name a line, less blank lines, comments and the quotes that spreadsheets add."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8, one name a line") from None
     unquoted = (re.sub(r'^"(.*)"$', r"\1", line.strip()).strip() for line in text.splitlines())
-    if lines := [line for line in unquoted if line]:
+    if lines := [line for line in unquoted if line and not line.startswith("# ")]:
         return lines
     raise ValueError(f"{path} is empty: write one name a line")
 
@@ -568,7 +570,7 @@ def natural(name: str) -> tuple[list[Any], str]:
 
 
 def fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def plain(name: str) -> str:

@@ -226,6 +226,7 @@ SAVED = [
     lambda lines: "\ufeff" + "\r\n".join(lines) + "\r\n",
     lambda lines: "\n\n" + " \t\n\n ".join(lines) + "\n \n",
     lambda lines: "\r".join(lines).upper(),
+    lambda lines: "# exported today\n" + "\n".join(lines).replace(" ", "\xa0"),
     lambda lines: "\n".join(lines).replace("/", "\\"),
     lambda lines: "".join(f'"{line}"\r\n' for line in lines),
 ]
