@@ -1,0 +1,183 @@
+"""Preset files: a table of rows and columns, each cell of which is the settings of a run."""
+
+import math
+import tomllib
+from dataclasses import dataclass, field, fields
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from .settings import Settings, require_known
+
+FOLDER = Path(__file__).with_name("presets")
+ROBUSTBENCH = "robustbench"  # as `subset`: the 5,000 images of RobustBench's list
+FILES = ("base_weights", "ref_weights", "subset", "classes")
+PATHS = (*FILES, "data_root", "source_images")
+KEYS = {
+    "title": str, "notes": list, "include": str, "metric": str, "seeds": list,
+    "settings": dict, "rows": dict, "columns": dict, "grid": dict, "cells": dict,
+}  # fmt: skip
+PUBLISHED = {"paper": float, "paper_domains": list, "paper_updates": int, "misprint": str}
+REMARKS = {**PUBLISHED, "inferred": bool, "reference_alone": bool, "skip": bool}  # not run flags
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Preset:
+    name: str
+    title: str = ""
+    notes: list[str] = field(default_factory=list)
+    metric: str = "accuracy"
+    seeds: list[int] = field(default_factory=lambda: [0])
+    settings: Values = field(default_factory=dict)
+    rows: dict[str, Values] = field(default_factory=dict)
+    columns: dict[str, Values] = field(default_factory=dict)
+    cells: dict[str, dict[str, Values]] = field(default_factory=dict)  # by column, then row
+
+    def cell(self, row: str, column: str) -> Values:
+        own = self.cells.get(column, {}).get(row, {})
+        return merge(self.settings, self.rows[row], self.columns[column], own)
+
+
+def names() -> list[str]:
+    """The shipped presets, table 2 before table 10. Files starting with _ are only included."""
+    found = [path.stem for path in FOLDER.glob("[!_]*.toml")]
+    return sorted(found, key=lambda name: (name.rstrip("0123456789"), len(name), name))
+
+
+def load(name: str, folder: Path = Path(), parents: tuple[Path, ...] = ()) -> Preset:
+    """A shipped preset by its name, or a .toml file by its path from `folder`."""
+    path = FOLDER / f"{name}.toml"
+    if name.lower().endswith(".toml"):
+        path = (folder / Path(name).expanduser()).resolve()
+    elif not path.is_file():
+        require_known(name, names(), "preset")
+    try:
+        if path in parents:
+            raise ValueError("it includes itself")
+        return parse(tomllib.loads(path.read_text(encoding="utf-8-sig")), path, parents)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def parse(data: Values, path: Path, parents: tuple[Path, ...]) -> Preset:
+    for key, value in data.items():
+        require_known(key, list(KEYS), "key")
+        require_type(key, value, KEYS[key])
+    shared = load(data["include"], path.parent, (*parents, path)) if "include" in data else None
+    shared = shared or Preset("")
+
+    def layers(where: str, tables: Any) -> dict[str, Values]:
+        require_type(where, tables, dict)
+        return {name: layer(f"{where}.{name}", t, path.parent) for name, t in tables.items()}
+
+    # Published figures belong to one experiment, so they are not inherited.
+    known = {name: without(row, *PUBLISHED) for name, row in shared.rows.items()}
+    rows = layers("rows", data.get("rows", {}))
+    columns = layers("columns", data.get("columns", {})) or {"": {}}
+    points = layers("grid", grid(data.get("grid", {})))
+    preset = Preset(
+        name=path.stem,
+        title=data.get("title", ""),
+        notes=data.get("notes", []) + shared.notes,
+        metric=data.get("metric", shared.metric),
+        seeds=data.get("seeds", shared.seeds),
+        settings=merge(
+            without(shared.settings, *PUBLISHED),
+            layer("settings", data.get("settings", {}), path.parent),
+        ),
+        rows={name: merge(known.get(name, {}), row) for name, row in rows.items()} or known,
+        columns={
+            ", ".join(filter(None, [name, point])): merge(columns[name], points[point])
+            for name, point in product(columns, points)
+        },
+        cells={name: layers(f"cells.{name}", t) for name, t in data.get("cells", {}).items()},
+    )
+    require_known(preset.metric, ["accuracy", "error"], "metric")
+    if not preset.rows or not preset.seeds:
+        raise ValueError("a preset needs at least one entry under [rows] and one seed")
+    for seed in preset.seeds:
+        Settings(seed=seed)
+    for note in preset.notes:
+        require_type("each note", note, str)
+    for column, cells in preset.cells.items():
+        require_known(column, list(preset.columns), "column")
+        for row in cells:
+            require_known(row, list(preset.rows), "row")
+    return preset
+
+
+def layer(where: str, table: Any, folder: Path) -> Values:
+    """One table of run flags and remarks, checked, with its paths made absolute."""
+    require_type(where, table, dict)
+    try:
+        for key, value in table.items():
+            require_known(key, [s.name for s in fields(Settings)] + list(REMARKS), "key")
+            if key in REMARKS:
+                require_type(key, value, REMARKS[key])
+        for figure in table.get("paper_domains", []):
+            require_type("each of paper_domains", figure, float)
+        for name in Settings.from_dict(without(table, *REMARKS)).corruption:
+            require_type("each corruption", name, str)
+        if "seed" in table:
+            raise ValueError("list the seeds at the top of the file, as in seeds = [0, 1]")
+        return locate(table, folder) | {"set": flatten(table.get("set", {}))}
+    except ValueError as error:
+        raise ValueError(f"in {where}: {error}") from None
+
+
+def grid(axes: Values) -> dict[str, Values]:
+    """Every combination of the axes' values, by a name such as "lr=0.01, top_k=5"."""
+    axes = flatten(axes)
+    for key, values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise ValueError(f"grid.{key} must be a list of values, not {values!r}")
+    points = {}
+    for values in product(*axes.values()):
+        pairs = dict(zip(axes, values, strict=True))
+        keywords = {k.removeprefix("set."): v for k, v in pairs.items() if k.startswith("set.")}
+        flags = {k: v for k, v in pairs.items() if not k.startswith("set.")}
+        points[describe(pairs)] = flags | {"set": keywords}
+    return points
+
+
+def describe(values: Values) -> str:
+    """Settings as a short label."""
+    shown = {k: " ".join(map(str, v)) if isinstance(v, list) else v for k, v in values.items()}
+    return ", ".join(f"{key.removeprefix('set.')}={value}" for key, value in shown.items())
+
+
+def flatten(table: Values, prefix: str = "") -> Values:
+    """Dotted keys for nested tables: TOML reads an unquoted augr.top_k as one."""
+    flat = {}
+    for key, value in table.items():
+        inner = isinstance(value, dict)
+        flat |= flatten(value, f"{prefix}{key}.") if inner else {prefix + key: value}
+    return flat
+
+
+def merge(*layers: Values) -> Values:
+    """Later layers win. Their `set` tables add up, and `delay` and `fps` replace each other."""
+    merged: Values = {"set": {}}
+    for values in layers:
+        if "delay" in values or "fps" in values:
+            merged = without(merged, "delay", "fps", "inferred")
+        merged |= values | {"set": merged["set"] | values.get("set", {})}
+    return merged
+
+
+def locate(values: Values, folder: Path) -> Values:
+    paths = {k: v for k, v in values.items() if k in PATHS and (k, v) != ("subset", ROBUSTBENCH)}
+    return values | {k: str((folder / Path(v).expanduser()).resolve()) for k, v in paths.items()}
+
+
+def without(values: Values, *keys: str) -> Values:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def require_type(what: str, value: Any, kind: type) -> None:
+    is_number = type(value) in (int, float) and math.isfinite(value)
+    if not (is_number if kind is float else type(value) is kind):
+        wanted = {dict: "table", float: "number"}.get(kind, kind.__name__)
+        raise ValueError(f"{what} must be of type {wanted}, not {value!r}")
