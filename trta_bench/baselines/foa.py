@@ -1,0 +1,249 @@
+"""FOA: adapt a frozen ViT with forward passes alone, by searching for a prompt.
+
+Niu et al., "Test-Time Model Adaptation with Only Forward Passes", ICML 2024.
+
+CMA-ES proposes a few extra input tokens. The fittest are those that give confident predictions
+and class-token statistics like those of clean images. The final feature is also shifted back
+toward the source mean. Needs a timm ViT, some clean images and the `cma` package.
+
+    method = foa.FOA(foa.configure_model(model), clean_batches)
+    logits = method(x)  # tries `candidates` prompts, and predicts with the best
+
+Departures from the authors' code (github.com/mr-eggplant/FOA):
+- `candidates` defaults to 2, as in the TRTA paper's comparison; the authors use 28. Their CMA-ES
+  settings fail with so few, so 6 or fewer get settings of ours (`new_search`).
+- The model is left holding the winning prompt, and NumPy's global generator is left alone.
+- A batch of fewer than two images, or one with non-finite logits, is predicted only.
+- A checkpoint holds each batch's fitness values, and loading it replays the search from them:
+  `cma` itself can only be pickled, and unpickling can run arbitrary code.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["FOA", "configure_model"]
+
+FORMAT = 1  # of state_dict()
+Source = Iterable[Tensor | Sequence[Tensor]]
+
+
+class FOA(nn.Module):
+    """`source` yields batches of clean images, with or without labels; 32 images can be enough."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        source: Source | None = None,
+        *,
+        candidates: int = 2,  # K: forward passes for each batch
+        prompt_tokens: int = 3,
+        lambda_statistics: float = 0.4,  # 0.2 for ImageNet-R
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        require_at_least(2, candidates=candidates)
+        require_at_least(1, prompt_tokens=prompt_tokens)
+        require_at_least(0, lambda_statistics=lambda_statistics, seed=seed)
+        self.model = PromptedViT(model, prompt_tokens).eval()
+        self.candidates, self.lambda_statistics, self.seed = candidates, lambda_statistics, seed
+        self.running_mean = nn.Buffer(torch.zeros_like(self.model.shift))
+        self.reset()
+        self.source_std, self.source_mean = map(nn.Buffer, source_statistics(self.model, source))
+
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits under the prompt that suits this batch best, with earlier batches' shift."""
+        incumbent = self.model.run(x, self.model.prompt)
+        if len(x) < 2 or not math.isfinite(self.fitness(*incumbent)):
+            return self.model.shifted(incumbent[0])
+        solutions = self.search.ask(self.candidates - 1)
+        runs = [self.model.run(x, self.as_prompt(solution)) for solution in solutions] + [incumbent]
+        fitness = [self.fitness(*run) for run in runs]
+        logits = self.model.shifted(runs[self.select(solutions, fitness)][0])
+
+        width = len(self.running_mean)
+        finals = [run[1][:, -width:] for run, f in zip(runs, fitness, strict=True) if f < math.inf]
+        self.running_mean.lerp_(torch.cat(finals).mean(0), 0.1 if len(self.history) > 1 else 1.0)
+        self.model.shift.copy_(self.source_mean[-width:] - self.running_mean)
+        return logits
+
+    def fitness(self, logits: Tensor, features: Tensor) -> float:
+        """Lower is better; infinite if the pass overflowed."""
+        std, mean = torch.std_mean(features, 0)
+        gap = (mean - self.source_mean).square().sum() + (std - self.source_std).square().sum()
+        value = softmax_entropy(logits).sum() + self.lambda_statistics * len(logits) / 64 * gap
+        return float(value) if value.isfinite() else math.inf
+
+    def select(self, solutions: list[Any], fitness: list[float]) -> int:
+        """Report to the search, and adopt the winner. The last fitness is the incumbent's."""
+        solutions = [*solutions, self.model.prompt.flatten().cpu().double().numpy()]
+        winner = fitness.index(min(fitness))
+        self.model.prompt.copy_(self.as_prompt(solutions[winner]))
+        self.search.tell(solutions, fitness)
+        self.history.append(fitness)
+        return winner
+
+    def as_prompt(self, solution: Any) -> Tensor:
+        return torch.as_tensor(solution).to(self.model.prompt).view_as(self.model.prompt)
+
+    def reset(self) -> None:
+        """Forget everything but the source statistics."""
+        prompt, patch = self.model.prompt, self.model.network.patch_embed.patch_size
+        bound = math.sqrt(6 / (3 * math.prod(patch) + prompt.shape[1]))
+        generator = torch.Generator().manual_seed(self.seed)
+        prompt.copy_(torch.empty(prompt.shape).uniform_(-bound, bound, generator=generator))
+        self.model.shift.zero_()
+        self.running_mean.zero_()
+        self.search = new_search(prompt.numel(), self.candidates, self.seed)
+        self.history: list[list[float]] = []
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: dropout is always off, and adaptation always on."""
+        return super().train(False)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "history": list(self.history),
+            "prompt": self.model.prompt.clone(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        state, running_mean = checked(state), self.running_mean.clone()  # it is loaded already
+        self.reset()
+        self.running_mean.copy_(running_mean)
+        for fitness in state["history"]:
+            self.select(self.search.ask(len(fitness) - 1), fitness)
+        if not torch.allclose(self.model.prompt.cpu(), state["prompt"].cpu(), atol=1e-4):
+            warnings.warn(
+                "the saved prompt is restored, but its search could not be replayed exactly: "
+                "use the seed, `cma` version and linear algebra library that it was saved with",
+                stacklevel=2,
+            )
+
+
+class PromptedViT(nn.Module):
+    """A frozen ViT, with a prompt among its tokens and a shift on its final feature."""
+
+    def __init__(self, network: Any, prompt_tokens: int) -> None:
+        super().__init__()
+        parts = ("cls_token", "patch_embed", "norm_pre", "blocks")
+        if any(getattr(network, part, None) is None for part in parts) or (
+            getattr(network, "global_pool", None) != "token" or network.num_prefix_tokens != 1
+        ):
+            raise ValueError("FOA needs a timm ViT that classifies from its single class token")
+        self.network = network
+        head = last_linear(network)
+        self.shift = nn.Buffer(torch.zeros(head.in_features, device=head.weight.device))
+        self.prompt = nn.Buffer(self.shift.repeat(prompt_tokens, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.shifted(self.run(x, self.prompt)[0])
+
+    def shifted(self, logits: Tensor) -> Tensor:
+        """The head is linear, so the shift can be applied after it."""
+        with torch.autocast(logits.device.type, enabled=False):
+            return logits + F.linear(self.shift, last_linear(self.network).weight.float())
+
+    def run(self, x: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
+        """Unshifted logits, and the normalized class token after each block: (B, blocks * D)."""
+        class_tokens: list[Tensor] = []
+
+        def insert(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            (tokens,) = inputs  # (B, 1 + patches, D), with their positions added
+            extra = prompt.to(tokens.dtype).expand(len(tokens), -1, -1)
+            return torch.cat([tokens[:, :1], extra, tokens[:, 1:]], 1)
+
+        def record(_: nn.Module, inputs: tuple[Tensor], tokens: Tensor) -> None:
+            class_tokens.append(tokens[:, 0].to(torch.float32, copy=True))  # a view would pin all
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self.network.norm_pre.register_forward_pre_hook(insert))
+            for block in self.network.blocks[1:]:
+                hooks.enter_context(block.norm1.register_forward_hook(record))
+            logits, final = logits_and_features(self.network, x)
+        return logits, torch.cat([*class_tokens, final], 1)
+
+
+@torch.no_grad()
+def source_statistics(model: PromptedViT, source: Source | None) -> tuple[Tensor, Tensor]:
+    """Standard deviation and mean of the features of all source images, without a prompt."""
+    count, sums = 0, torch.zeros((), dtype=torch.float64)
+    for batch in () if source is None else iterate(source):
+        images = batch if isinstance(batch, Tensor) else batch[0]
+        features = model.run(images.to(model.prompt.device), model.prompt[:0])[1].cpu().double()
+        count, sums = count + len(images), sums + torch.stack([features, features**2]).sum(1)
+    if count < 2 or not sums.isfinite().all():
+        raise ValueError("FOA needs `source`: batches of clean, finite images, at least 2 in all")
+    mean = sums[0] / count
+    std = ((sums[1] - count * mean**2) / (count - 1)).clamp_min(0).sqrt()
+    return std.to(model.prompt), mean.to(model.prompt)
+
+
+def new_search(dimension: int, candidates: int, seed: int) -> Any:
+    """CMA-ES with a private generator. Seed 0 draws the authors' samples."""
+    try:
+        import cma
+        import numpy
+    except ImportError as error:
+        raise ImportError('FOA needs the cma package: pip install ".[foa]"') from error
+    options = {"popsize": max(2, candidates - 1), "maxiter": -1, "verbose": -9}
+    random = {"seed": math.nan, "randn": numpy.random.RandomState(2020 + seed).randn}
+    # From 300 dimensions on, cma's default step-size rule needs samples that a few cannot spare.
+    few = {"AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA, "CMA_mirrormethod": 0}
+    return cma.CMAEvolutionStrategy(
+        [0.0] * dimension, 1.0, {**options, **random, **(few if candidates <= 6 else {})}
+    )
+
+
+def configure_model(model: nn.Module) -> nn.Module:
+    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics."""
+    return model.eval().requires_grad_(False)
+
+
+def iterate(source: Iterable[Any]) -> Iterator[Any]:
+    """Start a pass over `source`. Unguarded, a DataLoader would draw from the global generator."""
+    with torch.random.fork_rng(devices=[]):
+        return iter(source)
+
+
+def last_linear(model: nn.Module) -> nn.Linear:
+    """The classifier's head."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if not layers:
+        raise ValueError("cannot find the features: use a model that ends in an nn.Linear")
+    return layers[-1]
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What leaves the model, (B, C), and what enters its head, (B, D)."""
+    seen: list[Tensor] = []
+    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = model(x)
+    return logits.float(), seen[-1].flatten(1).float()
+
+
+def require_at_least(least: int, **values: float) -> None:
+    for name, value in values.items():
+        if not value >= least:
+            raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def softmax_entropy(logits: Tensor) -> Tensor:
+    """Entropy of each prediction, in nats: (B, C) -> (B,)."""
+    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def checked(state: dict[str, Any]) -> dict[str, Any]:
+    """A private copy of a saved state, if this file can read its format."""
+    if state.get("format") != FORMAT:
+        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
+    return deepcopy(state)

@@ -1,0 +1,401 @@
+"""RMT: a mean teacher with a symmetric loss, tied to the source domain by prototypes and replay.
+
+Döbler et al., "Robust Mean Teacher for Continual and Gradual Test-Time Adaptation", CVPR 2023.
+
+The student matches the teacher on each image and an augmented view, pulls both features toward the
+nearest source prototype, and rehearses a labelled source batch. Both networks predict together.
+The constructor computes the prototypes and warms up on the source images. Images are in [0, 1].
+
+    model = rmt.configure_model(model)
+    params, names = rmt.collect_params(model)
+    optimizer = torch.optim.SGD(params, lr=0.01, momentum=0.9, nesterov=True)
+    method = rmt.RMT(model, optimizer, labelled_source_batches)
+    logits = method(x)  # predicts, then adapts
+
+Departures from the authors' code (github.com/mariodoebler/test-time-adaptation):
+- Source batches come in the same order at every pass, so that a run can be reset and resumed.
+- A class that the source lacks has no prototype, instead of a NaN one. Dropout stays off.
+- An empty batch, or one with non-finite logits or gradients, is predicted but not learned from.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchvision.transforms.v2 import functional as vision
+
+__all__ = ["RMT", "collect_params", "configure_model"]
+
+FORMAT = 1  # of state_dict()
+NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
+PROTOTYPE_IMAGES = 100_000  # prototypes stop at the batch that exceeds this
+
+
+class RMT(nn.Module):
+    """`source` holds (images, labels) batches of mixed classes: a list, or a DataLoader that does
+    not reshuffle. The given model becomes `model.student`; the projector joins the optimizer.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        source: Collection[Sequence[Tensor]] | None = None,
+        *,
+        lambda_self: float = 1.0,
+        lambda_contrastive: float = 1.0,
+        lambda_source: float = 1.0,  # LPR's copy: 0
+        temperature: float = 0.1,
+        teacher_momentum: float = 0.999,
+        warmup_samples: int = 50_000,
+        projection: int = 128,  # the projector's width; LPR's copy: 0, for none
+        affine_only: bool = False,  # LPR's copy: True
+        augment: Callable[[Tensor], Tensor] | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        require_configured(model)
+        require_fractions(teacher_momentum=teacher_momentum)
+        require_at_least(0, lambda_self=lambda_self, lambda_contrastive=lambda_contrastive)
+        require_at_least(0, lambda_source=lambda_source)
+        require_at_least(0, warmup_samples=warmup_samples, projection=projection)
+        if not temperature > 0:
+            raise ValueError(f"temperature must be positive, not {temperature}")
+        if not isinstance(source, Sized) or not len(source):
+            raise ValueError("RMT needs `source`: a list or DataLoader of clean, labelled batches")
+        if affine_only:
+            freeze_all_but_norms(model)
+        self.model, self.optimizer = Ensemble(model).eval(), optimizer
+        self.lambda_self, self.lambda_contrastive = lambda_self, lambda_contrastive
+        self.lambda_source, self.temperature = lambda_source, temperature
+        self.teacher_momentum, self.augment = teacher_momentum, augment
+        self.generator = torch.Generator().manual_seed(seed)
+        self.source = SourceStream(source)
+
+        self.prototypes = nn.Buffer(class_prototypes(model, source))
+        self.projector = new_projector(self.prototypes.shape[1], projection, self.generator)
+        self.projector.to(self.prototypes.device).eval()
+        if projection:
+            optimizer.add_param_group({"params": list(self.projector.parameters())})
+        self.warm_up(warmup_samples // len(next(iterate(source))[0]))
+        self.trained_state, self.extra_state = copy_trained(self), deepcopy(self.get_extra_state())
+
+    @torch.inference_mode(False)  # also turns gradients on
+    def forward(self, x: Tensor) -> Tensor:
+        """The sum of the student's and the teacher's logits, from before the step."""
+        torch.clear_autocast_cache()  # weights that were cast under no_grad would get no gradient
+        x = x.clone()  # autograd cannot save an inference tensor
+        logits, features = logits_and_features(self.model.student, x)
+        with torch.no_grad():
+            target = self.model.teacher(x).float()
+        prediction = logits.detach() + target
+        if not usable(prediction):
+            return prediction
+        if self.augment is None:
+            require_unit_range(x)
+
+        view_logits, view_features = logits_and_features(self.model.student, self.view(x))
+        both = symmetric_cross_entropy(target, logits) + symmetric_cross_entropy(
+            target, view_logits
+        )
+        loss = self.lambda_self * both.mean() / 2
+        with torch.autocast(x.device.type, enabled=False):
+            loss = loss + self.lambda_contrastive * self.contrastive_loss(features, view_features)
+        if self.lambda_source:
+            images, labels = self.source.take(x.device)
+            replay = F.cross_entropy(self.model.student(images).float(), labels.long())
+            loss = loss + self.lambda_source * replay
+        self.step(loss)
+        return prediction
+
+    def contrastive_loss(self, features: Tensor, view_features: Tensor) -> Tensor:
+        """An image, its view and its nearest prototype attract each other, and repel the rest."""
+        nearest = (features.detach() @ F.normalize(self.prototypes).T).argmax(1)
+        points = torch.cat([self.prototypes[nearest], features, view_features])  # (3B, D)
+        points = F.normalize(self.projector(points))
+        index = torch.arange(len(points), device=points.device)
+        itself, owner = index[:, None] == index, index % len(features)
+        similarity = (points @ points.T / self.temperature).masked_fill(itself, -torch.inf)
+        return -similarity.log_softmax(1)[(owner[:, None] == owner) & ~itself].mean()
+
+    def step(self, loss: Tensor) -> None:
+        if backward(loss, self.optimizer):
+            self.optimizer.step()
+            follow(self.model.teacher, self.model.student, self.teacher_momentum)
+        self.optimizer.zero_grad()
+        torch.clear_autocast_cache()  # a caller's autocast would go on using the old weights
+
+    @torch.inference_mode(False)
+    def warm_up(self, steps: int) -> None:
+        """Self-train on source images, while the learning rate climbs to its full value."""
+        torch.clear_autocast_cache()
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        for step in range(1, steps + 1):
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * (step / steps)
+            images, _ = self.source.take(self.prototypes.device)
+            with torch.no_grad():
+                target = self.model.teacher(images).float()
+            self.step(symmetric_cross_entropy(target, self.model.student(images).float()).mean())
+
+    def view(self, x: Tensor) -> Tensor:
+        return self.augment(x) if self.augment else random_view(x, self.generator)
+
+    def reset(self) -> None:
+        """Return to the end of the warm-up."""
+        self.load_state_dict(self.trained_state, strict=False)
+        self.set_extra_state(self.extra_state)
+        torch.clear_autocast_cache()
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: dropout is always off, and adaptation always on."""
+        return super().train(False)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "optimizer": self.optimizer.state_dict(),
+            "generator": self.generator.get_state(),
+            "source_position": self.source.position,
+        }
+
+    @torch.inference_mode(False)  # later updates write to the optimizer's tensors
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        state = checked(state)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.generator.set_state(state["generator"].cpu())
+        self.source = SourceStream(self.source.batches, state["source_position"])
+
+
+class Ensemble(nn.Module):
+    """Student and teacher, which predict together."""
+
+    def __init__(self, student: nn.Module) -> None:
+        super().__init__()
+        self.student, self.teacher = student, new_teacher(student)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.student(x).float() + self.teacher(x).float()
+
+
+class SourceStream:
+    """Cycles through `batches`, starting at `position`."""
+
+    def __init__(self, batches: Collection[Sequence[Tensor]], position: int = 0) -> None:
+        self.batches, self.position = batches, position
+        self.iterator: Iterator[Sequence[Tensor]] | None = None
+
+    def take(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if self.iterator is None or self.position == 0:
+            self.iterator = iterate(self.batches)
+            for _ in range(self.position):  # a DataLoader cannot seek
+                next(self.iterator)
+        batch = next(self.iterator)
+        self.position = (self.position + 1) % len(self.batches)
+        return batch[0].to(device), batch[1].to(device)
+
+
+@torch.no_grad()
+def class_prototypes(model: nn.Module, source: Iterable[Sequence[Tensor]]) -> Tensor:
+    """The mean feature of each class that occurs in `source`: (classes found, D)."""
+    weight = last_linear(model).weight
+    sums, counts = torch.zeros_like(weight).float(), torch.zeros(len(weight), device=weight.device)
+    for batch in iterate(source):
+        if isinstance(batch, Tensor) or len(batch) < 2 or not len(batch[0]):
+            raise ValueError("RMT needs labels: each source batch is (images, labels), not empty")
+        images, labels = batch[0].to(weight.device), batch[1].to(weight.device).long()
+        if labels.min() < 0 or labels.max() >= len(weight):
+            raise ValueError(f"source labels must be between 0 and {len(weight) - 1}")
+        sums.index_add_(0, labels, logits_and_features(model, images)[1])
+        counts += labels.bincount(minlength=len(weight))
+        if counts.sum() > PROTOTYPE_IMAGES:
+            break
+    if not sums.isfinite().all():
+        raise ValueError("the source images must be finite")
+    return (sums / counts[:, None])[counts > 0]
+
+
+def new_projector(inputs: int, width: int, generator: torch.Generator) -> nn.Module:
+    """Two layers, initialized as PyTorch would but from `generator`; none if `width` is 0."""
+    if not width:
+        return nn.Identity()
+    first, second = (nn.utils.skip_init(nn.Linear, fan_in, width) for fan_in in (inputs, width))
+    for layer in (first, second):
+        bound = layer.in_features**-0.5
+        for parameter in layer.parameters():
+            nn.init.uniform_(parameter, -bound, bound, generator=generator)
+    return nn.Sequential(first, nn.ReLU(), second)
+
+
+def soft_cross_entropy(target: Tensor, logits: Tensor) -> Tensor:
+    """Cross-entropy of each prediction against the softmax of `target`: (B, C) -> (B,)."""
+    return -(target.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def symmetric_cross_entropy(a: Tensor, b: Tensor) -> Tensor:
+    """The mean of both directions: (B, C) -> (B,)."""
+    return (soft_cross_entropy(a, b) + soft_cross_entropy(b, a)) / 2
+
+
+def new_teacher(student: nn.Module) -> nn.Module:
+    """A copy that gets no gradients, but keeps requires_grad to mark the parameters that change."""
+    return deepcopy(student, {id(p): p for p in student.parameters() if not p.requires_grad})
+
+
+def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
+    """Move the teacher's trained parameters toward the student's: a moving average."""
+    for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+        if fast.requires_grad:
+            slow.detach().lerp_(fast.detach(), 1 - momentum)
+
+
+def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Colour jitter, a small warp, blur, a mirror and noise; one draw serves the whole batch."""
+    if x.min() < -0.1 or x.max() > 1.1:
+        raise ValueError(
+            "the augmentation needs images in [0, 1]: normalize inside the model, or pass augment="
+        )
+
+    def uniform(low: float, high: float) -> float:
+        return low + (high - low) * torch.rand((), generator=generator).item()
+
+    jitters = [
+        lambda x: vision.adjust_brightness(x, uniform(0.6, 1.4)),
+        lambda x: vision.adjust_contrast(x, uniform(0.7, 1.3)),
+        lambda x: vision.adjust_saturation(x, uniform(0.5, 1.5)),
+        lambda x: vision.adjust_hue(x, uniform(-0.06, 0.06)),
+        lambda x: vision.adjust_gamma(x.clamp(1e-8, 1), uniform(0.7, 1.3)),
+    ]
+    height, width = x.shape[-2:]
+    with torch.autocast(x.device.type, enabled=False):  # a low-precision grid would tear the image
+        view = x.float().clamp(0, 1)
+        for index in torch.randperm(len(jitters), generator=generator).tolist():
+            view = jitters[index](view)
+        view = vision.pad(view, [width // 2, height // 2], padding_mode="edge")
+        shift = [float(round(uniform(-side / 8, side / 8))) for side in (width, height)]
+        bilinear = vision.InterpolationMode.BILINEAR
+        view = vision.affine(view, uniform(-15, 15), shift, uniform(0.9, 1.1), [0, 0], bilinear)
+        view = vision.center_crop(view, [height + 4, width + 4])  # all that the blur reaches
+        view = vision.gaussian_blur(view, [5, 5], [uniform(0.001, 0.5)])[..., 2:-2, 2:-2]
+    if uniform(0, 1) < 0.5:
+        view = view.flip(-1)
+    noise_generator = torch.Generator(x.device).manual_seed(int(uniform(0, 2**31)))
+    noise = torch.randn(view.shape, generator=noise_generator, device=x.device)
+    return (view + 0.005 * noise).clamp(0, 1).to(x.dtype)
+
+
+def configure_model(model: nn.Module) -> nn.Module:
+    """In place: train every weight and bias, on test-batch statistics, with dropout off."""
+    model.eval().requires_grad_(False)
+    for parameter in collect_params(model)[0]:
+        parameter.requires_grad_(True)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d) and layer.track_running_stats:
+            layer.register_buffer("source_mean", layer.running_mean, persistent=False)
+            layer.register_buffer("source_var", layer.running_var, persistent=False)
+            del layer.running_mean, layer.running_var  # from here on they are plain attributes
+            layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
+            layer.register_forward_pre_hook(choose_statistics)
+    return model
+
+
+def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
+    """Use the batch's statistics (None), unless one value per channel leaves it without any."""
+    alone = inputs[0].numel() == layer.num_features
+    layer.running_mean = layer.source_mean if alone else None
+    layer.running_var = layer.source_var if alone else None
+
+
+def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
+    """Every weight and bias, and their names. A ViT's tokens and positions are not among them."""
+    found = {n: p for n, p in model.named_parameters() if n.split(".")[-1] in ("weight", "bias")}
+    if not found:
+        raise ValueError("nothing to adapt: the model has no weights or biases")
+    return list(found.values()), list(found)
+
+
+def freeze_all_but_norms(model: nn.Module) -> None:
+    """Leave only the normalization layers to be trained."""
+    if not any(isinstance(layer, NORMS) for layer in model.modules()):
+        raise ValueError("affine_only needs a model with BatchNorm, GroupNorm or LayerNorm")
+    for layer in model.modules():
+        if not isinstance(layer, NORMS):
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+
+
+def iterate(source: Iterable[Any]) -> Iterator[Any]:
+    """Start a pass over `source`. Unguarded, a DataLoader would draw from the global generator."""
+    with torch.random.fork_rng(devices=[]):
+        return iter(source)
+
+
+def last_linear(model: nn.Module) -> nn.Linear:
+    """The classifier's head."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if not layers:
+        raise ValueError("cannot find the features: use a model that ends in an nn.Linear")
+    return layers[-1]
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What leaves the model, (B, C), and what enters its head, (B, D)."""
+    seen: list[Tensor] = []
+    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = model(x)
+    return logits.float(), seen[-1].flatten(1).float()
+
+
+def require_configured(model: nn.Module) -> None:
+    """Fail unless something is trained and BatchNorm uses the batch's statistics."""
+    stored = any(isinstance(m, nn.BatchNorm2d) and m.track_running_stats for m in model.modules())
+    if stored or not any(p.requires_grad for p in model.parameters()):
+        raise ValueError("the model is not ready to adapt: call configure_model(model) first")
+
+
+def require_at_least(least: int, **values: float) -> None:
+    for name, value in values.items():
+        if not value >= least:
+            raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def require_fractions(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be between 0 and 1, not {value}")
+
+
+def require_unit_range(x: Tensor) -> None:
+    """Refuse what `random_view` would, but before any state has changed."""
+    if x.min() < -0.1 or x.max() > 1.1:
+        raise ValueError("images must be in [0, 1]: normalize inside the model, or pass `augment`")
+
+
+def usable(logits: Tensor) -> bool:
+    """Whether there is anything to learn from. One NaN would spoil every later prediction."""
+    return len(logits) > 0 and bool(logits.isfinite().all())
+
+
+def backward(loss: Tensor, optimizer: Optimizer) -> bool:
+    """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    optimizer.zero_grad()
+    loss.backward(inputs=params)
+    grads = [p.grad for p in params if p.grad is not None]
+    return bool(nn.utils.get_total_norm(grads).isfinite())
+
+
+def copy_trained(model: nn.Module) -> dict[str, Tensor]:
+    """What a reset must restore. Frozen weights never change, so they need no copy."""
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def checked(state: dict[str, Any]) -> dict[str, Any]:
+    """A private copy of a saved state, if this file can read its format."""
+    if state.get("format") != FORMAT:
+        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
+    return deepcopy(state)

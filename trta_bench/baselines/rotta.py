@@ -1,0 +1,334 @@
+"""RoTTA: adapt on a class-balanced memory, so that a stream may dwell on a few classes.
+
+Yuan et al., "Robust Test-Time Adaptation in Dynamic Scenarios", CVPR 2023.
+
+A small memory keeps recent, confidently predicted images of many classes. At intervals a student
+learns to match a teacher on them, and BatchNorm's statistics move a little toward theirs. The
+teacher predicts with those stored statistics, so any batch size will do. Images are in [0, 1].
+
+    model = rotta.configure_model(model)
+    params, names = rotta.collect_params(model)
+    method = rotta.RoTTA(model, torch.optim.Adam(params, lr=1e-3))
+    logits = method(x)  # predicts, then adapts
+
+With at least as many classes as memory slots, no class gets a second slot, and a stream of few
+classes leaves the memory almost empty. The authors' code (github.com/BIT-DA/RoTTA) does the same.
+Departures from it:
+- Dropout stays off, and an activation that timm has fused into a BatchNorm is kept.
+- An empty batch, or one with non-finite logits, is predicted but not remembered. Non-finite
+  statistics and gradients are not applied.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchvision.transforms.v2 import functional as vision
+
+__all__ = ["RoTTA", "collect_params", "configure_model"]
+
+FORMAT = 1  # of state_dict()
+
+
+class Entry(NamedTuple):
+    image: Tensor
+    label: int
+    uncertainty: float  # entropy, as a share of its maximum
+    born: int  # how many images came before it
+
+
+class RoTTA(nn.Module):
+    """The given model becomes `student`; `model` is the teacher. Each has its own statistics."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        memory_size: int = 64,  # N
+        update_every: int = 64,  # images, not batches
+        teacher_momentum: float = 0.999,  # 1 - nu
+        statistics_rate: float = 0.05,  # alpha
+        lambda_age: float = 1.0,
+        lambda_uncertainty: float = 1.0,
+        augment: Callable[[Tensor], Tensor] | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        estimating_layers(model)  # fail now, not on the first update
+        require_at_least(1, memory_size=memory_size, update_every=update_every)
+        require_at_least(0, lambda_age=lambda_age, lambda_uncertainty=lambda_uncertainty)
+        require_fractions(teacher_momentum=teacher_momentum, statistics_rate=statistics_rate)
+        self.student, self.optimizer = model.eval(), optimizer
+        self.model = new_teacher(model)
+        self.memory_size, self.update_every = memory_size, update_every
+        self.teacher_momentum, self.statistics_rate = teacher_momentum, statistics_rate
+        self.lambda_age, self.lambda_uncertainty = lambda_age, lambda_uncertainty
+        self.augment, self.seed, self.generator = augment, seed, torch.Generator()
+        self.model_state = copy_trained(model) | {n: b.clone() for n, b in model.named_buffers()}
+        self.optimizer_state = deepcopy(optimizer.state_dict())
+        self.reset()
+
+    @torch.inference_mode(False)  # also turns gradients on
+    def forward(self, x: Tensor) -> Tensor:
+        """The teacher's logits from before any update that this batch brings about."""
+        with torch.no_grad():
+            logits = self.model(x).float()
+        if not (usable(logits) and x.isfinite().all()):
+            return logits
+        if self.augment is None:
+            require_unit_range(x)
+        if self.memory and x.shape[1:] != self.memory[0].image.shape:
+            raise ValueError("the image size has changed: call reset() first")
+        p, classes = logits.softmax(1), logits.shape[1]
+        labels, entropies = p.argmax(1).tolist(), (-p * (p + 1e-6).log()).sum(1).tolist()
+        for image, label, entropy in zip(x.detach(), labels, entropies, strict=True):
+            entry = Entry(image.clone(), label, entropy / math.log(classes), self.seen)
+            self.remember(entry, quota=self.memory_size / classes)
+            self.seen += 1
+            if self.seen % self.update_every == 0:
+                self.adapt(x.device)
+        return logits
+
+    def remember(self, new: Entry, quota: float) -> None:
+        """Store `new` if there is room for its class, or if it beats the worst of its rivals."""
+        counts = Counter(entry.label for entry in self.memory)
+        if counts[new.label] >= quota:
+            rivals = [entry for entry in self.memory if entry.label == new.label]
+        elif len(self.memory) >= self.memory_size:
+            most = max(counts.values())
+            rivals = [entry for entry in self.memory if counts[entry.label] == most]
+        else:
+            self.memory.append(new)
+            return
+        worst = max(rivals, key=lambda entry: (self.badness(entry), entry.label, entry.born))
+        if self.badness(worst) > self.badness(new):
+            self.memory = [entry for entry in self.memory if entry is not worst] + [new]
+
+    def badness(self, entry: Entry) -> float:
+        staleness = 1 / (1 + math.exp((entry.born - self.seen) / self.memory_size))
+        return self.lambda_age * staleness + self.lambda_uncertainty * entry.uncertainty
+
+    def adapt(self, device: torch.device) -> None:
+        images = torch.stack([entry.image.to(device) for entry in self.memory])
+        ages = torch.tensor([self.seen - entry.born for entry in self.memory], device=device)
+        with torch.no_grad():
+            target = self.robust_pass(self.model, images)
+        losses = soft_cross_entropy(target, self.robust_pass(self.student, self.view(images)))
+        if backward(((-ages / self.memory_size).sigmoid() * losses).mean(), self.optimizer):
+            self.optimizer.step()
+            follow(self.model, self.student, self.teacher_momentum)
+        self.optimizer.zero_grad()
+
+    def robust_pass(self, network: nn.Module, x: Tensor) -> Tensor:
+        """Logits from a pass that moves the network's statistics toward those of `x`."""
+        layers = estimating_layers(network).values()
+        try:
+            for layer in layers:
+                layer.estimate = partial(self.robust_statistics, layer)
+            return network(x).float()
+        finally:
+            for layer in layers:
+                layer.estimate = None
+
+    def robust_statistics(self, layer: "EstimatingBN", x: Tensor) -> tuple[Tensor, Tensor]:
+        rate = self.statistics_rate
+        var, mean = torch.var_mean(x, (0, 2, 3), correction=0)
+        mean = (1 - rate) * layer.running_mean + rate * mean
+        var = (1 - rate) * layer.running_var + rate * var
+        layer.running_mean.copy_(mean.detach().where(var.isfinite(), layer.running_mean))
+        layer.running_var.copy_(var.detach().where(var.isfinite(), layer.running_var))
+        return mean, var
+
+    def view(self, x: Tensor) -> Tensor:
+        return self.augment(x) if self.augment else random_view(x, self.generator)
+
+    def reset(self) -> None:
+        """Forget everything that was learned, and empty the memory."""
+        self.student.load_state_dict(self.model_state, strict=False)
+        self.model.load_state_dict(self.model_state, strict=False)
+        self.optimizer.load_state_dict(deepcopy(self.optimizer_state))
+        self.generator.manual_seed(self.seed)
+        self.memory: list[Entry] = []
+        self.seen = 0
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: dropout is always off, and adaptation always on."""
+        return super().train(False)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "optimizer": self.optimizer.state_dict(),
+            "generator": self.generator.get_state(),
+            "memory": [tuple(entry) for entry in self.memory],
+            "seen": self.seen,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        state = checked(state)
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.generator.set_state(state["generator"].cpu())
+        self.memory, self.seen = [Entry(*entry) for entry in state["memory"]], state["seen"]
+
+
+class EstimatingBN(nn.BatchNorm2d):
+    """Takes over a BatchNorm's tensors. While `estimate` is set, it supplies the statistics."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, layer: nn.BatchNorm2d) -> None:
+        super().__init__(layer.num_features, layer.eps)
+        if layer.running_mean is None or layer.running_var is None:
+            raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
+        self.weight, self.bias, self.affine = layer.weight, layer.bias, layer.affine
+        self.running_mean, self.running_var = layer.running_mean, layer.running_var
+        self.act = getattr(layer, "act", nn.Identity())  # timm fuses the activation into the layer
+        self.estimate: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.estimate is None:
+            stored = self.running_mean, self.running_var
+            return self.act(F.batch_norm(x, *stored, self.weight, self.bias, eps=self.eps))
+        mean, var = self.estimate(x.float())  # F.batch_norm would pass no gradient through these
+        weight, bias = (self.weight, self.bias) if self.affine else (1.0, 0.0)
+        scale = weight * (var + self.eps).rsqrt()
+        shift = bias - mean * scale
+        return self.act(torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype))
+
+
+def soft_cross_entropy(target: Tensor, logits: Tensor) -> Tensor:
+    """Cross-entropy of each prediction against the softmax of `target`: (B, C) -> (B,)."""
+    return -(target.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def new_teacher(student: nn.Module) -> nn.Module:
+    """A copy that gets no gradients, but keeps requires_grad to mark the parameters that change."""
+    return deepcopy(student, {id(p): p for p in student.parameters() if not p.requires_grad})
+
+
+def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
+    """Move the teacher's trained parameters toward the student's: a moving average."""
+    for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+        if fast.requires_grad:
+            slow.detach().lerp_(fast.detach(), 1 - momentum)
+
+
+def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Colour jitter, a small warp, blur, a mirror and noise; one draw serves the whole batch."""
+    if x.min() < -0.1 or x.max() > 1.1:
+        raise ValueError(
+            "the augmentation needs images in [0, 1]: normalize inside the model, or pass augment="
+        )
+
+    def uniform(low: float, high: float) -> float:
+        return low + (high - low) * torch.rand((), generator=generator).item()
+
+    jitters = [
+        lambda x: vision.adjust_brightness(x, uniform(0.6, 1.4)),
+        lambda x: vision.adjust_contrast(x, uniform(0.7, 1.3)),
+        lambda x: vision.adjust_saturation(x, uniform(0.5, 1.5)),
+        lambda x: vision.adjust_hue(x, uniform(-0.06, 0.06)),
+        lambda x: vision.adjust_gamma(x.clamp(1e-8, 1), uniform(0.7, 1.3)),
+    ]
+    height, width = x.shape[-2:]
+    with torch.autocast(x.device.type, enabled=False):  # a low-precision grid would tear the image
+        view = x.float().clamp(0, 1)
+        for index in torch.randperm(len(jitters), generator=generator).tolist():
+            view = jitters[index](view)
+        view = vision.pad(view, [width // 2, height // 2], padding_mode="edge")
+        shift = [float(round(uniform(-side / 8, side / 8))) for side in (width, height)]
+        bilinear = vision.InterpolationMode.BILINEAR
+        view = vision.affine(view, uniform(-15, 15), shift, uniform(0.9, 1.1), [0, 0], bilinear)
+        view = vision.center_crop(view, [height + 4, width + 4])  # all that the blur reaches
+        view = vision.gaussian_blur(view, [5, 5], [uniform(0.001, 0.5)])[..., 2:-2, 2:-2]
+    if uniform(0, 1) < 0.5:
+        view = view.flip(-1)
+    noise_generator = torch.Generator(x.device).manual_seed(int(uniform(0, 2**31)))
+    noise = torch.randn(view.shape, generator=noise_generator, device=x.device)
+    return (view + 0.005 * noise).clamp(0, 1).to(x.dtype)
+
+
+def configure_model(model: nn.Module) -> nn.Module:
+    """In place: replace each BatchNorm, train only its scale and shift, and turn dropout off."""
+    if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+        raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(layer, nn.BatchNorm2d):
+            model.set_submodule(name, EstimatingBN(layer))
+    model.eval().requires_grad_(False)
+    for parameter in collect_params(model)[0]:
+        parameter.requires_grad_(True)
+    return model
+
+
+def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
+    """The scales and shifts of the BatchNorm layers, and their names."""
+    found = {
+        name: parameter
+        for prefix, layer in model.named_modules()
+        if isinstance(layer, nn.BatchNorm2d)
+        for name, parameter in layer.named_parameters(prefix, recurse=False)
+    }
+    if not found:
+        raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
+    return list(found.values()), list(found)
+
+
+def estimating_layers(model: nn.Module) -> dict[str, EstimatingBN]:
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, EstimatingBN)}
+    if not layers:
+        raise ValueError("nothing to adapt: use a model with BatchNorm, after configure_model")
+    return layers
+
+
+def require_at_least(least: int, **values: float) -> None:
+    for name, value in values.items():
+        if not value >= least:
+            raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def require_fractions(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value <= 1:
+            raise ValueError(f"{name} must be between 0 and 1, not {value}")
+
+
+def require_unit_range(x: Tensor) -> None:
+    """Refuse what `random_view` would, but before any state has changed."""
+    if x.min() < -0.1 or x.max() > 1.1:
+        raise ValueError("images must be in [0, 1]: normalize inside the model, or pass `augment`")
+
+
+def usable(logits: Tensor) -> bool:
+    """Whether there is anything to learn from. One NaN would spoil every later prediction."""
+    return len(logits) > 0 and bool(logits.isfinite().all())
+
+
+def backward(loss: Tensor, optimizer: Optimizer) -> bool:
+    """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    optimizer.zero_grad()
+    loss.backward(inputs=params)
+    grads = [p.grad for p in params if p.grad is not None]
+    return bool(nn.utils.get_total_norm(grads).isfinite())
+
+
+def copy_trained(model: nn.Module) -> dict[str, Tensor]:
+    """What a reset must restore. Frozen weights never change, so they need no copy."""
+    return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def checked(state: dict[str, Any]) -> dict[str, Any]:
+    """A private copy of a saved state, if this file can read its format."""
+    if state.get("format") != FORMAT:
+        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
+    return deepcopy(state)

@@ -1,0 +1,145 @@
+"""T3A: replace the classifier's head with prototypes of confidently predicted test images.
+
+Iwasawa and Matsuo, "Test-Time Classifier Adjustment Module for Model-Agnostic Domain
+Generalization", NeurIPS 2021.
+
+The frozen head labels each feature, and each class keeps its lowest-entropy features as supports,
+starting from the head's own rows. An image is scored against the mean direction of each class.
+
+    method = t3a.T3A(t3a.configure_model(model))
+    logits = method(x)  # adapts, then predicts
+
+Departures from the version in FOA's code (github.com/mr-eggplant/FOA):
+- Supports are chosen by two sorts, not a loop over classes, so timings are not comparable.
+- `supports_per_class=None` keeps everything. Of two equal entropies the older support stays.
+- The caller's network keeps its head.
+- An empty batch, or one with non-finite logits, is predicted but not learned from.
+"""
+
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["T3A", "configure_model"]
+
+FORMAT = 1  # of state_dict()
+
+
+class T3A(nn.Module):
+    """`model` predicts with the present prototypes; `model.network` is the original."""
+
+    def __init__(self, model: nn.Module, *, supports_per_class: int | None = 20) -> None:
+        super().__init__()
+        if supports_per_class is not None:
+            require_at_least(1, supports_per_class=supports_per_class)
+        self.model = PrototypeClassifier(model).eval()
+        self.supports_per_class = supports_per_class
+        self.reset()
+
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits from after the update: a batch helps to classify itself."""
+        logits, features = logits_and_features(self.model.network, x)
+        if usable(logits):
+            self.adapt(logits, features)
+        return self.model.score(features)
+
+    def adapt(self, logits: Tensor, features: Tensor) -> None:
+        supports = torch.cat([self.supports.to(features.device), F.normalize(features)])
+        labels = torch.cat([self.labels.to(features.device), logits.argmax(1)])
+        entropies = torch.cat([self.entropies.to(features.device), softmax_entropy(logits)])
+        keep = most_confident(labels, entropies, self.supports_per_class or len(labels))
+        self.supports, self.labels, self.entropies = supports[keep], labels[keep], entropies[keep]
+        sums = torch.zeros_like(self.model.prototypes).index_add_(0, self.labels, self.supports)
+        self.model.prototypes.copy_(F.normalize(sums))  # a class without supports scores 0
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Start again from the head's rows, each filed under the class the head gives it."""
+        head = last_linear(self.model.network)
+        self.supports: Tensor = torch.empty(0, head.in_features)
+        self.labels: Tensor = torch.empty(0, dtype=torch.long)
+        self.entropies: Tensor = torch.empty(0)
+        with torch.autocast(head.weight.device.type, enabled=False):
+            self.adapt(head(head.weight).float(), head.weight.float())
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in eval mode: dropout is always off, and adaptation always on."""
+        return super().train(False)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"format": FORMAT, "supports": [self.supports, self.labels, self.entropies]}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.supports, self.labels, self.entropies = checked(state)["supports"]
+
+
+class PrototypeClassifier(nn.Module):
+    """A frozen network whose features are scored against one prototype for each class."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        self.prototypes = nn.Buffer(torch.zeros_like(last_linear(network).weight).float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.score(logits_and_features(self.network, x)[1])
+
+    def score(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return features @ self.prototypes.T
+
+
+def most_confident(labels: Tensor, entropies: Tensor, limit: int) -> Tensor:
+    """Indices of each label's `limit` lowest entropies. The earlier entry wins a tie."""
+    order = entropies.argsort(stable=True)
+    grouped, regroup = labels[order].sort(stable=True)
+    rank = torch.arange(len(labels), device=labels.device) - torch.searchsorted(grouped, grouped)
+    return order[regroup][rank < limit]
+
+
+def configure_model(model: nn.Module) -> nn.Module:
+    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics."""
+    return model.eval().requires_grad_(False)
+
+
+def last_linear(model: nn.Module) -> nn.Linear:
+    """The classifier's head."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if not layers:
+        raise ValueError("cannot find the features: use a model that ends in an nn.Linear")
+    return layers[-1]
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What leaves the model, (B, C), and what enters its head, (B, D)."""
+    seen: list[Tensor] = []
+    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = model(x)
+    return logits.float(), seen[-1].flatten(1).float()
+
+
+def require_at_least(least: int, **values: float) -> None:
+    for name, value in values.items():
+        if not value >= least:
+            raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def softmax_entropy(logits: Tensor) -> Tensor:
+    """Entropy of each prediction, in nats: (B, C) -> (B,)."""
+    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def usable(logits: Tensor) -> bool:
+    """Whether there is anything to learn from. One NaN would spoil every later prediction."""
+    return len(logits) > 0 and bool(logits.isfinite().all())
+
+
+def checked(state: dict[str, Any]) -> dict[str, Any]:
+    """A private copy of a saved state, if this file can read its format."""
+    if state.get("format") != FORMAT:
+        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
+    return deepcopy(state)
