@@ -12,7 +12,7 @@ toward the source mean. Needs a timm ViT, some clean images and the `cma` packag
 Departures from the authors' code (github.com/mr-eggplant/FOA):
 - `candidates` defaults to 2, as in the TRTA paper's comparison; the authors use 28. Their CMA-ES
   settings fail with so few, so 6 or fewer get settings of ours (`new_search`).
-- The model is left holding the winning prompt, and NumPy's global generator is left alone.
+- The model is left holding the winning prompt, and NumPy's global generator is left as it was.
 - A batch of fewer than two images, or one with non-finite logits, is predicted only.
 - A checkpoint holds each batch's fitness values, and loading it replays the search from them:
   `cma` itself can only be pickled, and unpickling can run arbitrary code.
@@ -21,10 +21,11 @@ Departures from the authors' code (github.com/mr-eggplant/FOA):
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any, Self
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ class FOA(nn.Module):
         incumbent = self.model.run(x, self.model.prompt)
         if len(x) < 2 or not math.isfinite(self.fitness(*incumbent)):
             return self.model.shifted(incumbent[0])
-        solutions = self.search.ask(self.candidates - 1)
+        solutions = self.propose(self.candidates - 1)
         runs = [self.model.run(x, self.as_prompt(solution)) for solution in solutions] + [incumbent]
         fitness = [self.fitness(*run) for run in runs]
         logits = self.model.shifted(runs[self.select(solutions, fitness)][0])
@@ -82,12 +83,17 @@ class FOA(nn.Module):
         value = softmax_entropy(logits).sum() + self.lambda_statistics * len(logits) / 64 * gap
         return float(value) if value.isfinite() else math.inf
 
+    def propose(self, count: int) -> list[Any]:
+        with seeded_numpy(self.seed, len(self.history)):
+            return self.search.ask(count)
+
     def select(self, solutions: list[Any], fitness: list[float]) -> int:
         """Report to the search, and adopt the winner. The last fitness is the incumbent's."""
         solutions = [*solutions, self.model.prompt.flatten().cpu().double().numpy()]
         winner = fitness.index(min(fitness))
         self.model.prompt.copy_(self.as_prompt(solutions[winner]))
-        self.search.tell(solutions, fitness)
+        with seeded_numpy(self.seed, len(self.history)):
+            self.search.tell(solutions, fitness)
         self.history.append(fitness)
         return winner
 
@@ -121,7 +127,7 @@ class FOA(nn.Module):
         self.reset()
         self.running_mean.copy_(running_mean)
         for fitness in state["history"]:
-            self.select(self.search.ask(len(fitness) - 1), fitness)
+            self.select(self.propose(len(fitness) - 1), fitness)
         if not torch.allclose(self.model.prompt.cpu(), state["prompt"].cpu(), atol=1e-4):
             warnings.warn(
                 "the saved prompt is restored, but its search could not be replayed exactly: "
@@ -192,7 +198,6 @@ def new_search(dimension: int, candidates: int, seed: int) -> Any:
     """CMA-ES with a private generator. Seed 0 draws the authors' samples."""
     try:
         import cma
-        import numpy
     except ImportError as error:
         raise ImportError('FOA needs the cma package: pip install ".[foa]"') from error
     options = {"popsize": max(2, candidates - 1), "maxiter": -1, "verbose": -9}
@@ -202,6 +207,17 @@ def new_search(dimension: int, candidates: int, seed: int) -> Any:
     return cma.CMAEvolutionStrategy(
         [0.0] * dimension, 1.0, {**options, **random, **(few if candidates <= 6 else {})}
     )
+
+
+@contextmanager
+def seeded_numpy(*seed: int) -> Iterator[None]:
+    """Whatever `randn` it is given, cma rounds its count of mirrors with the global generator."""
+    state = numpy.random.get_state()
+    numpy.random.seed(seed)
+    try:
+        yield
+    finally:
+        numpy.random.set_state(state)
 
 
 def configure_model(model: nn.Module) -> nn.Module:

@@ -47,6 +47,8 @@ class Entry(NamedTuple):
 class RoTTA(nn.Module):
     """The given model becomes `student`; `model` is the teacher. Each has its own statistics."""
 
+    memory: list[Entry]
+
     def __init__(
         self,
         model: nn.Module,
@@ -156,7 +158,7 @@ class RoTTA(nn.Module):
         self.model.load_state_dict(self.model_state, strict=False)
         self.optimizer.load_state_dict(deepcopy(self.optimizer_state))
         self.generator.manual_seed(self.seed)
-        self.memory: list[Entry] = []
+        self.memory = []
         self.seen = 0
 
     def train(self, mode: bool = True) -> Self:

@@ -31,6 +31,10 @@ FORMAT = 1  # of state_dict()
 class T3A(nn.Module):
     """`model` predicts with the present prototypes; `model.network` is the original."""
 
+    supports: Tensor  # (N, D), of unit length
+    labels: Tensor
+    entropies: Tensor
+
     def __init__(self, model: nn.Module, *, supports_per_class: int | None = 20) -> None:
         super().__init__()
         if supports_per_class is not None:
@@ -60,9 +64,9 @@ class T3A(nn.Module):
     def reset(self) -> None:
         """Start again from the head's rows, each filed under the class the head gives it."""
         head = last_linear(self.model.network)
-        self.supports: Tensor = torch.empty(0, head.in_features)
-        self.labels: Tensor = torch.empty(0, dtype=torch.long)
-        self.entropies: Tensor = torch.empty(0)
+        self.supports = torch.empty(0, head.in_features)
+        self.labels = torch.empty(0, dtype=torch.long)
+        self.entropies = torch.empty(0)
         with torch.autocast(head.weight.device.type, enabled=False):
             self.adapt(head(head.weight).float(), head.weight.float())
 
