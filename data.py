@@ -30,7 +30,7 @@ from torch.utils.data import DataLoader
 
 __all__ = [
     "ArrayDomain", "Batch", "Dataset", "Domain", "Segment",
-    "corruption_names", "load", "plan", "stream",
+    "corruption_names", "load", "plan", "stream", "wnids",
 ]  # fmt: skip
 
 PathLike = str | os.PathLike[str]

@@ -42,7 +42,7 @@ class Update(NamedTuple):
 
 class Job(NamedTuple):
     future: Future[None]
-    number: int  # the value of `updates` once it has finished
+    number: int  # of updates before it
     call: int
     due: int  # at a fixed delay, the batch count from which it must serve
 
@@ -82,7 +82,7 @@ class TRTA:
             raise ValueError("MPS can crash when two threads use it: give a fixed delay")
         self.method, self.delay = method, delay
         self.priority, self.adapt_batch = priority, adapt_batch
-        self.schedule: list[Update] = []  # the updates that have reached the server
+        self._served: list[Update] = []  # the updates that have reached the server
 
         # The server reads the first copy and the adapter writes the second. They change places only
         # between batches and between updates, so no prediction can see half of an update.
@@ -125,10 +125,21 @@ class TRTA:
             return logits
 
     @property
+    def schedule(self) -> list[Update]:
+        """The finished updates. Replaying them without threads gives the same predictions."""
+        job = self._finished()
+        if job and not job.future.exception():
+            return [*self._served[: job.number], self._record(job)]
+        return self._served[:]
+
+    @property
     def updates(self) -> int:
         """How many updates have finished."""
         job = self._finished()
-        return job.number if job and not job.future.exception() else len(self.schedule)
+        return job.number + 1 if job and not job.future.exception() else len(self._served)
+
+    def _record(self, job: Job) -> Update:
+        return Update(job.call, max(self._calls, job.call + (self.delay or 0)))
 
     def _finished(self) -> Job | None:
         job = self._job
@@ -141,7 +152,7 @@ class TRTA:
                     logits = self.method.model(x)
             else:
                 logits = self.method(x)
-                self.schedule.append(Update(self._calls, self._calls + 1))
+                self._served.append(Update(self._calls, self._calls + 1))
         self._calls += 1
         return logits
 
@@ -161,7 +172,7 @@ class TRTA:
             if self._job is None and not self._pauses and turn % (self.delay or 1) == 0:
                 future = self._start(list(self._frames) or [private_copy(x)])
                 due = turn + (self.delay or 0)
-                self._job = Job(future, len(self.schedule) + 1, self._calls - 1, due)
+                self._job = Job(future, len(self._served), self._calls - 1, due)
             elif self.delay is None:
                 return  # the frames keep sliding, so the next update gets the latest
         self._drop_frames()
@@ -207,8 +218,7 @@ class TRTA:
         if job := self._job:
             if not job.future.exception():  # waits; Ctrl-C here must not lose track of the job
                 self._copies.reverse()
-                served = max(self._calls, job.call + (self.delay or 0))
-                self.schedule.append(Update(job.call, served))
+                self._served.append(self._record(job))
             self._job = None
             job.future.result()
 
@@ -238,7 +248,7 @@ class TRTA:
                     with self._lanes.serving():
                         copy.load(self.method.model, {})
                 self._drop_frames()
-                self.schedule, self._calls, self._batches = [], 0, 0
+                self._served, self._calls, self._batches = [], 0, 0
 
     def close(self) -> None:
         """Finish the update in progress and stop. Raises what the adapter raised."""

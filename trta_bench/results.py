@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,10 @@ from typing import Any, TextIO
 
 FORMAT = 1
 REQUIRED = ("settings", "accuracy", "images", "updates", "seconds", "latency_ms", "domains")
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*+"
+NOT_TEXT = re.compile(
+    rf"[\s=+\-@'#].*|true|false|(?=.*\d)([\d\s.,:/%$€£()+e-]|[ap]m|{MONTH})+", re.I | re.S
+)
 
 
 @contextmanager
@@ -49,8 +54,4 @@ def read(path: str | Path) -> dict[str, Any]:
 
 def as_text(cell: str) -> str:
     """A CSV cell that a spreadsheet keeps as text: no formula, number, date or truth value."""
-    months = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-    word = cell.lower()
-    is_date = word.startswith(months) and word[-1].isdigit()
-    plain = not cell or cell[0].isalpha() and not is_date and word not in ("true", "false")
-    return cell if plain else "'" + cell
+    return "'" + cell if NOT_TEXT.fullmatch(cell) else cell
