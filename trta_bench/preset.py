@@ -1,6 +1,7 @@
 """Preset files: a table of rows and columns, each cell of which is the settings of a run."""
 
 import math
+import re
 import tomllib
 from dataclasses import dataclass, field, fields
 from itertools import product
@@ -18,7 +19,9 @@ KEYS = {
     "settings": dict, "rows": dict, "columns": dict, "grid": dict, "cells": dict,
 }  # fmt: skip
 PUBLISHED = {"paper": float, "paper_domains": list, "paper_updates": int, "misprint": str}
-REMARKS = {**PUBLISHED, "inferred": bool, "reference_alone": bool, "skip": bool}  # not run flags
+REMARKS = {  # the keys that may stand beside run flags
+    **PUBLISHED, "full_images": int, "inferred": bool, "reference_alone": bool, "skip": bool,
+}  # fmt: skip
 
 Values = dict[str, Any]
 
@@ -43,7 +46,7 @@ class Preset:
 def names() -> list[str]:
     """The shipped presets, table 2 before table 10. Files starting with _ are only included."""
     found = [path.stem for path in FOLDER.glob("[!_]*.toml")]
-    return sorted(found, key=lambda name: (name.rstrip("0123456789"), len(name), name))
+    return sorted(found, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(3), name))
 
 
 def load(name: str, folder: Path = Path(), parents: tuple[Path, ...] = ()) -> Preset:
@@ -72,10 +75,14 @@ def parse(data: Values, path: Path, parents: tuple[Path, ...]) -> Preset:
         require_type(where, tables, dict)
         return {name: layer(f"{where}.{name}", t, path.parent) for name, t in tables.items()}
 
-    # Published figures belong to one experiment, so they are not inherited.
-    known = {name: without(row, *PUBLISHED) for name, row in shared.rows.items()}
+    def unpublished(tables: dict[str, Values]) -> dict[str, Values]:
+        """A published figure belongs to one experiment, so it is never inherited."""
+        return {name: without(table, *PUBLISHED) for name, table in tables.items()}
+
+    known = unpublished(shared.rows)
     rows = layers("rows", data.get("rows", {}))
-    columns = layers("columns", data.get("columns", {})) or {"": {}}
+    columns = layers("columns", data.get("columns", {})) or unpublished(shared.columns) or {"": {}}
+    cells = {name: layers(f"cells.{name}", table) for name, table in data.get("cells", {}).items()}
     points = layers("grid", grid(data.get("grid", {})))
     preset = Preset(
         name=path.stem,
@@ -89,10 +96,9 @@ def parse(data: Values, path: Path, parents: tuple[Path, ...]) -> Preset:
         ),
         rows={name: merge(known.get(name, {}), row) for name, row in rows.items()} or known,
         columns={
-            ", ".join(filter(None, [name, point])): merge(columns[name], points[point])
+            join(name, point): merge(columns[name], points[point])
             for name, point in product(columns, points)
         },
-        cells={name: layers(f"cells.{name}", t) for name, t in data.get("cells", {}).items()},
     )
     require_known(preset.metric, ["accuracy", "error"], "metric")
     if not preset.rows or not preset.seeds:
@@ -101,10 +107,16 @@ def parse(data: Values, path: Path, parents: tuple[Path, ...]) -> Preset:
         Settings(seed=seed)
     for note in preset.notes:
         require_type("each note", note, str)
-    for column, cells in preset.cells.items():
+    for column in cells:
         require_known(column, list(preset.columns), "column")
-        for row in cells:
+        for row in cells[column]:
             require_known(row, list(preset.rows), "row")
+    for name, point in product(columns, points):
+        column, inherited = join(name, point), unpublished(shared.cells.get(name, {}))
+        own = cells.get(column, {})
+        preset.cells[column] = {
+            row: merge(inherited.get(row, {}), own.get(row, {})) for row in preset.rows
+        }
     return preset
 
 
@@ -142,6 +154,10 @@ def grid(axes: Values) -> dict[str, Values]:
     return points
 
 
+def join(*names: str) -> str:
+    return ", ".join(filter(None, names))
+
+
 def describe(values: Values) -> str:
     """Settings as a short label."""
     shown = {k: " ".join(map(str, v)) if isinstance(v, list) else v for k, v in values.items()}
@@ -150,7 +166,7 @@ def describe(values: Values) -> str:
 
 def flatten(table: Values, prefix: str = "") -> Values:
     """Dotted keys for nested tables: TOML reads an unquoted augr.top_k as one."""
-    flat = {}
+    flat: Values = {}
     for key, value in table.items():
         inner = isinstance(value, dict)
         flat |= flatten(value, f"{prefix}{key}.") if inner else {prefix + key: value}

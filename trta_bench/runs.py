@@ -24,6 +24,7 @@ from .settings import Settings, option, require_known
 
 ROBUSTBENCH_MD5 = "8de8bbba2cf05cb54190e49247375985"
 LOCAL = ("data_root", "source_images", "device", "workers")  # where a run happens, not what it is
+NOTED = (*PUBLISHED, "full_images")
 ADAPTING = ("set", "lr", "ref_lr", "ref", "ref_weights", "ref_mode", "delay", "inferred")
 
 
@@ -44,9 +45,8 @@ class Run:
     @property
     def file(self) -> str:
         """Other settings get another name, so that no sweep overwrites an earlier one's result."""
-        words = re.sub(r"[^a-z0-9]+", "-", self.label.lower()).strip("-")[:80]
         place = [self.entry["preset"], self.label, self.key]
-        return f"{words}-{digest(json.dumps(place))[:10]}.json"
+        return f"{slug(self.label)}-{digest(json.dumps(place))[:10]}.json"
 
 
 def expand(
@@ -102,7 +102,7 @@ def expand(
                 "request": asked,
                 "changed": changed,
                 "inferred": values.get("inferred", False),
-                "published": {} if changed else {k: cell[k] for k in PUBLISHED if k in cell},
+                "published": {} if changed else {k: cell[k] for k in NOTED if k in cell},
             }
             runs.append(Run(settings, entry))
     return runs
@@ -130,8 +130,12 @@ def select(
 
 def check_overrides(preset: Preset, cells: dict[tuple[str, str], Values], given: Values) -> None:
     """Refuse a flag that would erase the difference between columns."""
-    columns = [flatten(preset.columns[name]) for name in {column for _, column in cells}]
-    for key in without(flatten(given), "subset", "base_weights", "data_root"):
+
+    def flat(values: Values) -> Values:
+        return {key.replace("set.augr.", "set."): v for key, v in flatten(values).items()}
+
+    columns = [flat(preset.columns[name]) for name in {column for _, column in cells}]
+    for key in without(flat(given), "subset", "base_weights", "data_root"):
         varied = {str(column.get("delay" if key == "fps" else key)) for column in columns}
         if len(varied) > 1:
             flag = option(key) if "." not in key else f"--set {key.removeprefix('set.')}"
@@ -158,7 +162,9 @@ def aim(given: Values, preset: Preset, cell: Values) -> Values:
 
 
 def finish(values: Values) -> Values:
-    """Drop what an unadapted model ignores, so that one run of it serves every column of a grid."""
+    """Drop what a run ignores, so that one unadapted run serves every column of a grid."""
+    if values.get("dataset") == "cifar100-c" and values.get("subset") == ROBUSTBENCH:
+        values = without(values, "subset")
     if values.get("reference_alone"):
         reference = {"base": values.get("ref", Settings().ref), "method": "source"}
         values = values | reference | {"base_weights": values.get("ref_weights")}
@@ -192,3 +198,8 @@ def file_md5(path: str) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def slug(text: str) -> str:
+    """Text as part of a file's name."""
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:80] or "untitled"

@@ -5,17 +5,18 @@ import gc
 import shlex
 import sys
 import traceback
-from collections.abc import Generator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
-from . import preset, results
+from . import preset, results, slurm
 from .preset import ROBUSTBENCH, Values
-from .runs import ROBUSTBENCH_MD5, Run, expand, needs_weights
+from .runs import ROBUSTBENCH_MD5, Run, digest, expand, needs_weights
 from .settings import Settings, add_flags, assignment, given_flags, option
 
-Outcomes = Generator[tuple[list[Run], str | None], None, None]  # cells, and their error
+Outcomes = Iterator[tuple[Run, str | None]]  # each run as it ends, and what went wrong
 ROBUSTBENCH_URL = (
     "https://raw.githubusercontent.com/RobustBench/robustbench/master/"
     "robustbench/helper_files/imagenet_test_image_ids.txt"
@@ -52,7 +53,10 @@ def main(args: argparse.Namespace) -> int:
     chosen = preset.load(args.preset)
     runs = expand(chosen, given_flags(args), args.rows, args.columns, args.seeds)
     out = args.out and args.out.expanduser().resolve()
-    done = finished(out) if out else {}
+    job_name = f"trta-{digest(f'{out} {chosen.name}')[:8]}"
+    if args.slurm is not None and not args.dry_run:
+        slurm.require_idle(job_name)
+    done = {fingerprint(path): path for path in out.glob("*.json")} if out else {}
     twins: dict[str, list[Run]] = {}  # cells with equal settings share one run
     for run in runs:
         twins.setdefault(run.key, []).append(run)
@@ -67,27 +71,29 @@ def main(args: argparse.Namespace) -> int:
     out.mkdir(parents=True, exist_ok=True)
     for key in twins.keys() & done.keys():
         save(results.read(done[key]), twins[key], out)
+    for run in runs:
+        failure_log(run, out).unlink(missing_ok=True)
     failed = 0
-    with closing(run_here(pending, out)) as outcomes:
-        for cells, error in outcomes:
-            if error:
-                failed += 1
-                print(f"{cells[0].label} failed: {error}", file=sys.stderr, flush=True)
+    outcomes = run_here(pending, out)
+    if args.slurm is not None and pending:
+        outcomes = run_on_slurm(pending, out, job_name, dict(args.slurm))
+    for run, error in outcomes:
+        if error:
+            failed += 1
+            print(f"{run.label} failed: {error}", file=sys.stderr, flush=True)
     if failed:
         print(f"{failed} of {len(twins)} runs failed; the same command tries those again")
     print(f"For tables and plots: trta report {shlex.quote(str(args.out))}")
     return int(failed > 0)
 
 
-def finished(out: Path) -> dict[str, Path]:
-    """The complete results in a folder, by the fingerprint of the settings they were asked for."""
-    done = {}
-    for path in out.glob("*.json"):
-        with suppress(ValueError, OSError, KeyError, TypeError):  # `trta report` names such files
-            result = results.read(path)
-            if result["complete"] is True:
-                done[Run(Settings(), result["sweep"]).key] = path
-    return done
+def fingerprint(path: Path) -> str | None:
+    """Of the settings that a sweep asked for, if the file holds their complete result."""
+    with suppress(ValueError, OSError, KeyError, TypeError):  # `trta report` names such files
+        result = results.read(path)
+        if result["complete"] is True:
+            return Run(Settings(), result["sweep"]).key
+    return None
 
 
 def prepare(pending: list[list[Run]]) -> list[list[Run]]:
@@ -134,24 +140,38 @@ def robustbench_list() -> str:
 def run_here(pending: list[list[Run]], out: Path) -> Outcomes:
     for number, cells in enumerate(pending, 1):
         print(f"[{number}/{len(pending)}] {cells[0].label}", flush=True)
-        yield cells, attempt(cells, out)
+        attempt(cells, out)
         gc.collect()  # models refer to themselves, and would outlive their run
+        yield cells[0], failure(cells[0], out)
 
 
-def attempt(cells: list[Run], out: Path, progress: bool = True) -> str | None:
-    """Do one run and save it for each of its cells. Returns what went wrong, if anything."""
+def run_on_slurm(pending: list[list[Run]], out: Path, name: str, options: Values) -> Outcomes:
+    calls = [partial(attempt, cells, out, progress=False) for cells in pending]
+    for number, (index, log) in enumerate(slurm.run(calls, name, out / "slurm", options), 1):
+        run = pending[index][0]
+        print(f"[{number}/{len(pending)}] {run.label}", flush=True)
+        lost = None if fingerprint(out / run.file) else f"its job ended early (see {log})"
+        yield run, failure(run, out) or lost
+
+
+def attempt(cells: list[Run], out: Path, progress: bool = True) -> None:
+    """Do one run and save it for each of its cells, or else log what went wrong."""
     from . import evaluate
 
-    log = (out / cells[0].file).with_suffix(".failed")
     try:
         evaluate.run(cells[0].settings, save=lambda r: save(r, cells, out), progress=progress)
     except Exception as error:
-        summary = f"{type(error).__name__}: {error}"
-        with results.replacing(log) as file:
-            file.write(f"{cells[0].label}: {summary}\n\n{traceback.format_exc()}")
-        return f"{summary} (see {log})"
-    log.unlink(missing_ok=True)
-    return None
+        with results.replacing(failure_log(cells[0], out)) as file:
+            file.write(f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
+
+
+def failure_log(run: Run, out: Path) -> Path:
+    return (out / run.file).with_suffix(".failed")
+
+
+def failure(run: Run, out: Path) -> str | None:
+    log = failure_log(run, out)
+    return f"{log.read_text('utf-8').splitlines()[0]} (see {log})" if log.exists() else None
 
 
 def save(result: Values, cells: list[Run], out: Path) -> None:

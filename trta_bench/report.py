@@ -1,0 +1,66 @@
+"""Turn a folder of results into tables and plots."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import results, summary, tables
+from .runs import slug
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="results of sweeps or single runs")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: DIR/report")
+    parser.add_argument("--no-plots", action="store_true", help="write only the tables")
+
+
+def main(args: argparse.Namespace) -> int:
+    folder = args.folder.expanduser()
+    out = (args.out or folder / "report").expanduser()
+    files = sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+    for path in files:
+        if path.suffix == ".failed":
+            left_out(f"{path} is the log of a run that failed")
+    presets = summary.collect([path for path in files if path.suffix != ".failed"], left_out)
+    if not presets:
+        raise ValueError(f"{folder} holds no finished result of trta sweep or trta run --out")
+
+    stems = dict(zip(presets, distinct([slug(name) for name in presets]), strict=True))
+    for name, cells in presets.items():
+        title = ": ".join(filter(None, [name, cells[0].entry["title"]]))
+        built, notes = tables.build(cells), tables.notes(cells)
+        for suffix, text in {
+            "md": tables.markdown(title, built, notes),
+            "tex": tables.latex(title, built, notes),
+            "csv": tables.spreadsheet(cells),
+        }.items():
+            with results.replacing(out / f"{stems[name]}.{suffix}") as file:
+                file.write(text)
+        print(tables.markdown(title, built[:1], notes))
+    print(f"Tables are in {out}", flush=True)
+    if args.no_plots:
+        return 0
+
+    try:
+        from . import plots
+    except ImportError as error:
+        raise ImportError(f'no plots ({error}): pip install ".[plots]"') from None
+    for name, cells in presets.items():
+        drawings = plots.choose(cells)
+        names = distinct([slug(kind) for kind, _ in drawings])
+        for kind, (_, draw) in zip(names, drawings, strict=True):
+            path = out / f"{stems[name]}-{kind}.png"
+            try:
+                plots.save(draw, path)
+            except (KeyError, IndexError, TypeError, ValueError) as error:
+                left_out(f"{path}, for a result's curves are damaged ({error!r})")
+    print(f"Plots are in {out}")
+    return 0
+
+
+def distinct(names: list[str]) -> list[str]:
+    return [f"{n}_{names[:i].count(n) + 1}" if n in names[:i] else n for i, n in enumerate(names)]
+
+
+def left_out(message: str) -> None:
+    print(f"Left out: {message}", file=sys.stderr)
