@@ -1,4 +1,4 @@
-"""Step-by-step agreement with the official code, or with the papers' equations where none exists."""
+"""Step-by-step agreement with the official code, or else with the papers' equations."""
 
 import numpy as np
 import pytest

@@ -138,11 +138,8 @@ def summarize(experiment: Experiment, meters: list[Meter], domains: list[Result]
         "format": results.FORMAT,
         "complete": len(domains) == len(experiment.segments),
         "settings": asdict(settings)
-        | {
-            "weights": experiment.weights(),
-            "versions": machine.versions(),
-            "hardware": machine.hardware(torch.device(settings.device)),
-        },
+        | {"weights": experiment.weights()}
+        | machine.describe(torch.device(settings.device)),
         "accuracy": mean("accuracy"),
         **({"source_accuracy": mean("accuracy")} if settings.method == "source" else {}),
         "pmi": mean("pmi"),

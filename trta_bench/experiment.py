@@ -73,8 +73,9 @@ def prepare(settings: Settings) -> Experiment:
     entry, _ = methods.parse(settings.method)
     size = models.image_size(str(settings.base))
     roles = ["base", "ref"] if methods.needs_reference(settings) else ["base"]
-    if "ref" in roles and models.config(settings.ref).get("fixed_input_size"):
-        if (wanted := models.image_size(settings.ref)) != size:
+    for role in roles:
+        name = getattr(settings, role)
+        if (wanted := models.image_size(name)) != size and models.config(name)["fixed_input_size"]:
             raise ValueError(
                 f"{settings.base} takes images of {size} pixels and {settings.ref} only of"
                 f" {wanted}: choose another --ref, or --ref-mode history"

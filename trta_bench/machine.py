@@ -60,6 +60,10 @@ def hardware(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)}; {host}" if device.type == "cuda" else host
 
 
+def describe(device: torch.device) -> dict[str, object]:
+    return {"versions": versions(), "hardware": hardware(device)}
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("trta", "torch", "torchvision", "timm", "numpy", "pillow"):

@@ -53,6 +53,12 @@ class Entry:
         return argument in inspect.signature(self.cls).parameters
 
 
+COTTA_CIFAR = Recipe(
+    ADAM, 1e-3, {"confidence_threshold": 0.72, "restore_probability": 0.01, "symmetric": False}
+)
+TRIBE_CIFAR = Recipe(
+    ADAM, 1e-3, {"statistics_rate": 0.05, "shared_fraction": 0.1, "entropy_fraction": 0.2}
+)
 METHODS = {
     "source": Entry(f"{__name__}.Source", learns=False),
     "tent": Entry("tent.Tent"),
@@ -63,10 +69,10 @@ METHODS = {
     "augr": Entry("augr.AUGR"),
     "lpr_fim": Entry("lpr_fim.LPR", cifar=Recipe(ADAM, 1e-3, {"lambda_aug": 3.0})),
     "bn_adapt": Entry(".baselines.bn_adapt.BNAdapt", learns=False),
-    "cotta": Entry(".baselines.cotta.CoTTA", Recipe(NESTEROV, 0.01)),
+    "cotta": Entry(".baselines.cotta.CoTTA", Recipe(NESTEROV, 0.01), COTTA_CIFAR),
     "rotta": Entry(".baselines.rotta.RoTTA", Recipe(ADAM, 1e-3)),
     "rmt": Entry(".baselines.rmt.RMT", Recipe(NESTEROV, 0.01)),
-    "tribe": Entry(".baselines.tribe.TRIBE", Recipe(ADAM, 5e-4)),
+    "tribe": Entry(".baselines.tribe.TRIBE", Recipe(ADAM, 5e-4), TRIBE_CIFAR),
     "tea": Entry(".baselines.tea.TEA", Recipe(ADAM, 1e-5), Recipe(ADAM, 1e-5)),
     "lame": Entry(".baselines.lame.LAME", learns=False),
     "t3a": Entry(".baselines.t3a.T3A"),
@@ -193,4 +199,6 @@ def build(settings: Settings, base: Any, reference: Any = None, source: Any = No
         raise ValueError(str(error)) from None
     if settings.precision == "bf16" and not entry.baseline:  # baselines may write frozen weights
         models.store_frozen_in_bfloat16(method)
+        if reference and adapts and settings.device == "cpu":
+            models.unfuse_attention(reference)
     return method

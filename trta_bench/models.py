@@ -35,7 +35,8 @@ class Unavailable(OSError):
 def config(name: str) -> dict[str, Any]:
     """What is known of a model without building it. Refuses an unknown name."""
     if name == "resnext29":
-        return {"architecture": name, "input_size": (3, 32, 32), **ResNeXt29.pretrained_cfg}
+        shape = {"input_size": (3, 32, 32), "fixed_input_size": True}
+        return {"architecture": name, **shape, **ResNeXt29.pretrained_cfg}
     full = PINNED.get(name, name)
     architecture = full.partition(".")[0]
     try:
@@ -151,3 +152,11 @@ def store_frozen_in_bfloat16(model: nn.Module) -> None:
             and not layer.get_parameter("weight").requires_grad
         ):
             layer.bfloat16()
+
+
+def unfuse_attention(model: nn.Module) -> None:
+    """On a CPU in bfloat16, fused attention gains less going forward than it loses going back."""
+    layer: Any
+    for layer in model.modules():
+        if hasattr(layer, "fused_attn"):
+            layer.fused_attn = False

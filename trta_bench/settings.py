@@ -46,7 +46,7 @@ class Settings:
     protocol: str = flag(str, "reset", "how domains make a stream", choices=PROTOCOLS)
     delay: int | None = flag(int, None, "batches that an update takes; 0 adapts in line", low=0)
     fps: float | None = flag(float, None, "images arrive at this many a second", low=0.001)
-    batch_size: int | None = flag(int, None, "images served at once (default 64)", low=1)
+    batch_size: int | None = flag(int, None, "images served at once (64; demo 16, speed 8)", low=1)
     adapt_batch: int | None = flag(int, None, "gather this many images for an update", low=2)
     lr: float | None = flag(float, None, "learning rate (default: the papers')", low=0)
     ref_lr: float | None = flag(float, None, "the reference's learning rate", low=0)
@@ -81,9 +81,11 @@ class Settings:
         return cls(**values)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add every setting. A flag that is not given stays out of the parsed namespace."""
+def add_flags(parser: argparse.ArgumentParser, *only: str) -> None:
+    """Add every setting, or `only` some. One that is not given stays out of the namespace."""
     for setting in fields(Settings):
+        if only and setting.name not in only:
+            continue
         rules = dict(setting.metadata)
         kind, default = rules.pop("kind"), getattr(Settings(), setting.name)
         rules.pop("low", None)

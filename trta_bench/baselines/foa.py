@@ -55,7 +55,7 @@ class FOA(nn.Module):
         require_at_least(0, lambda_statistics=lambda_statistics, seed=seed)
         self.model = PromptedViT(model, prompt_tokens).eval()
         self.candidates, self.lambda_statistics, self.seed = candidates, lambda_statistics, seed
-        self.running_mean = nn.Buffer(torch.zeros_like(self.model.shift))
+        self.running_mean = nn.Buffer(torch.zeros_like(self.model.shift), persistent=False)
         self.reset()
         self.source_std, self.source_mean = map(nn.Buffer, source_statistics(self.model, source))
 
@@ -119,13 +119,14 @@ class FOA(nn.Module):
         return {
             "format": FORMAT,
             "history": list(self.history),
+            "running_mean": self.running_mean.clone(),
             "prompt": self.model.prompt.clone(),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        state, running_mean = checked(state), self.running_mean.clone()  # it is loaded already
+        state = checked(state)
         self.reset()
-        self.running_mean.copy_(running_mean)
+        self.running_mean.copy_(state["running_mean"])
         for fitness in state["history"]:
             self.select(self.propose(len(fitness) - 1), fitness)
         if not torch.allclose(self.model.prompt.cpu(), state["prompt"].cpu(), atol=1e-4):

@@ -1,0 +1,173 @@
+"""Models by name, weights files, and the tuned path."""
+
+import io
+import os
+import re
+
+import pytest
+import timm
+import torch
+from builders import same
+from safetensors.torch import save_file
+from torch import nn
+from torch.testing import assert_close
+
+from trta_bench import checkpoints, machine, methods, models
+from trta_bench.settings import Settings
+
+CPU = torch.device("cpu")
+NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
+
+
+def trained_layers(method, model):
+    trained = {id(p) for group in method.optimizer.param_groups for p in group["params"]}
+    return {n.rpartition(".")[0] for n, p in model.named_parameters() if id(p) in trained}
+
+
+@pytest.mark.parametrize(
+    ("name", "norms", "sar_trains", "sar_count"),
+    [
+        ("resnet50", 53, r"bn1|layer[123]\..*", 43),
+        ("resnet50_gn", 53, r"bn1|layer[123]\..*", 43),
+        ("vit_base", 25, r"blocks\.[0-8]\.norm[12]", 18),
+        ("efficientvit_b1", 36, r".*", 36),
+        ("resnext29", 31, r".*", 31),
+    ],
+)
+def test_each_method_trains_the_layers_that_its_paper_names(name, norms, sar_trains, sar_count):
+    with torch.device("meta"):
+        model, reference = (models.deploy(models.build(name), "meta") for _ in range(2))
+    layers = {n for n, layer in model.named_modules() if isinstance(layer, NORMS)}
+    for method in ["tent", "eta", "come", "lpr_fim", "augr", "eta+augr", "sar", "sar+kd", "cema"]:
+        built = methods.build(Settings(method=method, lr=0.1, ref_lr=0.1), model, reference)
+        expected = {n for n in layers if re.fullmatch(sar_trains, n) or "sar" not in method}
+        assert trained_layers(built, model) == expected
+        assert len(expected) == (sar_count if "sar" in method else norms)
+
+
+@pytest.mark.parametrize("name", models.PINNED)
+def test_short_names_are_pinned_and_bring_their_own_statistics(name):
+    found = models.config(name)
+    assert f"{found['architecture']}.{found['tag']}" == models.PINNED[name]
+    assert found["mean"] == ((0.5,) * 3 if name.startswith("vit") else (0.485, 0.456, 0.406))
+
+
+@pytest.mark.parametrize(
+    ("options", "lr", "optimizer"),
+    [
+        ({"method": "tent", "base": "resnet50"}, 0.00025, "SGD"),
+        ({"method": "sar", "base": "resnet50_gn", "batch_size": 16}, 0.000125, "SGD"),
+        ({"method": "eta", "base": "vit_base"}, 0.001, "SGD"),
+        ({"method": "eta", "base": "vit_base", "batch_size": 1, "adapt_batch": 32}, 0.0005, "SGD"),
+        ({"method": "lpr_fim", "base": "resnext29", "dataset": "cifar100-c"}, 0.001, "Adam"),
+        ({"method": "sar", "base": "resnext29", "dataset": "cifar100-c"}, 0.00025, "SGD"),
+    ],
+)
+def test_optimizers_follow_model_and_data_set(options, lr, optimizer):
+    settings = Settings(**options)
+    assert methods.default_lr(settings, settings.base) == lr
+    made = methods.recipe(settings).optimizer([nn.Parameter(torch.zeros(1))], lr=lr)
+    assert type(made).__name__ == optimizer
+
+
+def test_resnext29_loads_a_robustbench_checkpoint(tmp_path):
+    model = models.build("resnext29")
+    state = model.state_dict()
+    assert (sum(p.numel() for p in model.parameters()), len(state)) == (6_900_132, 188)
+    assert state["stage_2.0.conv_conv.weight"].shape == (256, 64, 3, 3)
+    assert state["stage_1.0.downsample.0.weight"].shape == (256, 64, 1, 1)
+    saved = {f"module.{k}": v for k, v in (state | {"mu": torch.ones(1, 3, 1, 1)}).items()}
+    torch.save({"epoch": 3, "state_dict": saved}, tmp_path / "augmix.pt")
+    loaded = models.deploy(models.load("resnext29", tmp_path / "augmix.pt"), CPU)
+    x = torch.rand(2, 3, 32, 32)
+    assert_close(loaded(x), model(2 * x - 1))
+
+
+@pytest.mark.parametrize("name", ["own.safetensors", "own.pth"])
+def test_a_weights_file_brings_its_own_class_count(tmp_path, name):
+    state = timm.create_model("test_resnet", num_classes=7).state_dict()
+    (save_file if name.endswith("tensors") else torch.save)(state, tmp_path / name)
+    model = models.load("test_resnet", tmp_path / name)
+    assert model.num_classes == 7 and same(model.state_dict(), state)
+    with pytest.raises(ValueError, match="does not fit test_vit.*--base"):
+        models.load("test_vit", tmp_path / name)
+
+
+def test_a_vit_in_the_transformers_layout_is_renamed():
+    layer = "vit.encoder.layer.11"
+    state = {
+        f"{layer}.attention.attention.{part}.bias": torch.tensor([value])
+        for part, value in {"key": 2.0, "query": 1.0, "value": 3.0}.items()
+    }
+    names = f"{layer}.attention.output.dense", f"{layer}.output.dense", "vit.layernorm"
+    renamed = checkpoints.from_transformers(state | {f"{n}.bias": torch.ones(1) for n in names})
+    assert renamed.pop("blocks.11.attn.qkv.bias").tolist() == [1, 2, 3]
+    assert set(renamed) == {"blocks.11.attn.proj.bias", "blocks.11.mlp.fc2.bias", "norm.bias"}
+
+
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"\n<!DOCTYPE html><html>quota exceeded", "is a web page"),
+        (saved({"w": torch.ones(999)})[:2000], "truncated"),
+    ],
+    ids=["empty", "html", "cut"],
+)
+def test_a_bad_checkpoint_gives_one_message(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name} .*{cause}") as caught:
+        models.load("test_resnet", tmp_path / name)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_checkpoint_runs_no_code(tmp_path):
+    class Maker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save(Maker(), tmp_path / "w.pt")
+    with pytest.raises(ValueError, match="more than weights"):
+        checkpoints.read(tmp_path / "w.pt")
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_the_tuned_path_keeps_trained_parameters_and_logits_in_float32(name):
+    torch.manual_seed(0)
+    plain, x = models.build(name), torch.rand(4, 3, 160, 160)
+    tuned = models.build(name)
+    tuned.load_state_dict(plain.state_dict())
+    mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = plain((x - mean) / std)
+    assert_close(models.deploy(tuned, CPU)(x), expected)
+    assert_close(models.deploy(tuned, CPU, normalize=False)(x), plain(x))
+
+    before = methods.build(Settings(method="tent", lr=0.0), models.deploy(tuned, CPU, "bf16"))(x)
+    method = methods.build(Settings(method="tent", lr=0.1, precision="bf16"), tuned)
+    assert torch.equal(method(x), before) and before.dtype == torch.float32
+    dtypes = {(p.requires_grad, p.dtype) for p in tuned.parameters()}
+    assert (False, torch.bfloat16) in dtypes and (True, torch.bfloat16) not in dtypes
+
+
+def test_bfloat16_is_automatic_only_where_it_is_native(monkeypatch):
+    for flag, expected in {"avx512_f": "fp32", "avx512_bf16": "bf16", "amx_bf16": "bf16"}.items():
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda flag=flag: {flag: True})
+        assert machine.choose_precision("auto", CPU) == expected
+
+
+def test_the_serving_copies_of_resnet50_add_under_5_percent():
+    from trta_runner import TRTA, tensors
+
+    method = methods.build(Settings(method="tent", lr=0.1), models.build("resnet50"))
+    sizes = {t.data_ptr(): t.nbytes for t in tensors(method.model).values()}
+    copies = [t for copy in TRTA(method)._copies for t in tensors(copy.model).values()]
+    added = sum(t.nbytes for t in copies if t.data_ptr() not in sizes)
+    assert 0 < added < 0.05 * sum(sizes.values())

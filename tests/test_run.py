@@ -1,0 +1,306 @@
+"""`trta run` from flags to files, on tiny networks and trees."""
+
+import csv
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import trees
+from timm.models.vision_transformer import VisionTransformer
+
+import data
+from trta_bench import cli, demo, evaluate, methods, metrics, models, results
+from trta_bench.settings import PROTOCOLS, Settings
+
+ROOT = Path(__file__).parents[1]
+QUICK = {
+    "cotta": ["views=2"],
+    "rotta": ["update_every=4"],
+    "rmt": ["warmup_samples=4"],
+    "tea": ["langevin_steps=1"],
+}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    torch.manual_seed(0)
+    for name in ("test_resnet", "test_vit"):
+        torch.save(timm.create_model(name).state_dict(), home / f"{name}.pt")
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), home / "three.pt")
+    trees.imagenet_c(home)
+    return home
+
+
+@pytest.fixture
+def trta(home, tmp_path, capsys, monkeypatch):
+    """Runs the command on fog and snow. Returns the result, or else the error message."""
+    monkeypatch.setattr("trta_bench.machine.keep_freed_memory", lambda: None)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, status=0, dataset=("imagenet-c", home, "--corruption", "fog,snow")):
+        tiny = ["--base", "test_resnet", "--base-weights", home / "test_resnet.pt"]
+        tiny += ["--ref", "test_vit", "--ref-weights", home / "test_vit.pt", "--device", "cpu"]
+        tiny += ["--precision", "fp32", "--batch-size", 4, "--method", "tent"]
+        where = ["--dataset", dataset[0], "--data-root", *dataset[1:]] if dataset else []
+        files = ["--out", "out.json", "--predictions", "out.csv"]
+        with pytest.raises(SystemExit) as ended:
+            cli.main(["run", *map(str, [*tiny, *where, *files, *flags])])
+        run.printed = capsys.readouterr()
+        assert ended.value.code == status, run.printed.err
+        return run.printed.err.split("\r")[-1] if status else results.read("out.json")
+
+    return run
+
+
+def rows():
+    with open("out.csv", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_result_has_its_promised_keys_and_repeats_exactly(trta):
+    flags = "--method", "lpr_fim+augr", "--delay", 2, "--lr", 0.01, "--batch-size", 2, "--seed", 3
+    result, predictions = trta(*flags), rows()
+    assert (result["format"], result["images"], result["updates"]) == (1, 12, 4)
+    assert [(d["name"], d["images"], d["updates"]) for d in result["domains"]] == [
+        ("fog", 6, 2), ("snow", 6, 2),
+    ]  # fmt: skip
+    assert set(result["latency_ms"]) == {"p50", "p95", "p99"} and result["seconds"] > 0
+    assert result["accuracy"] == 100 * np.mean([r["label"] == r["prediction"] for r in predictions])
+    assert np.sum(result["domains"][1]["agreement_grid"]["count"]) == 4
+    settings = dict(result["settings"])
+    assert (
+        settings.pop("versions")["torch"] and settings.pop("hardware") and settings.pop("weights")
+    )
+    again = evaluate.run(Settings.from_dict(settings | {"workers": 2}), predictions="out.csv")
+    assert again["pmi"] == result["pmi"] and rows() == predictions
+
+
+@pytest.mark.parametrize("method", methods.METHODS)
+def test_every_method_runs_under_every_protocol(trta, home, method):
+    flags = ["--method", method, "--source-images", home / "ImageNet-C/fog/5", "--limit", 5]
+    flags += [word for option in QUICK.get(method, []) for word in ("--set", option)]
+    if method == "foa":
+        flags += ["--base", "test_vit", "--base-weights", home / "test_vit.pt"]
+    for protocol in PROTOCOLS:
+        result = trta(*flags, "--protocol", protocol)
+        assert result["complete"] and result["images"] == len(rows()) == 10
+        assert (result["updates"] > 0) == methods.METHODS[method].learns
+        assert result["settings"]["delay"] == (0 if methods.METHODS[method].baseline else None)
+
+
+@pytest.mark.parametrize("mode", ["adapt", "frozen", "history"])
+@pytest.mark.parametrize("method", ["augr", "sar+kd", "come+augr"])
+def test_reference_modes(trta, method, mode):
+    settings = trta("--method", method, "--ref-mode", mode, "--delay", 1)["settings"]
+    assert (settings["ref_lr"] is not None) == (mode == "adapt")
+    assert ("ref" in settings["weights"]) == (mode != "history")
+
+
+def test_protocols_reset_continue_or_freeze(trta, home):
+    def snow(*flags, names="fog,snow"):
+        dataset = "imagenet-c", home, "--corruption", names
+        return trta("--delay", 1, "--lr", 0.5, *flags, dataset=dataset)["domains"][-1]
+
+    assert snow()["pmi"] == snow(names="snow")["pmi"]
+    continual = "--protocol", "continual"
+    assert snow(*continual)["pmi"] != snow(*continual, names="snow")["pmi"]
+    frozen = snow("--protocol", "cross-domain")
+    assert (frozen["updates"], frozen["adapted"]) == (0, False) and frozen["pmi"] != snow()["pmi"]
+
+
+def test_labels_never_reach_a_method(trta, monkeypatch):
+    flags = "--method", "eta+augr", "--delay", 1, "--lr", 0.1
+    honest, before = trta(*flags), rows()
+    label_files = data.label_files
+    monkeypatch.setattr(data, "label_files", lambda *args: label_files(*args)[::-1])
+    assert trta(*flags)["pmi"] == honest["pmi"]
+    assert [r["prediction"] for r in rows()] == [r["prediction"] for r in before]
+    assert [r["label"] for r in rows()] != [r["label"] for r in before]
+
+
+def test_imagenet_r_is_masked_before_the_method(trta, home, tmp_path):
+    trta("--method", "source", dataset=("imagenet-r", trees.imagenet_r(tmp_path)))
+    dataset = data.load("imagenet-r", tmp_path, size=160)
+    (batch,) = data.stream(dataset, data.plan(dataset, "reset"))
+    full = models.deploy(models.load("test_resnet", home / "test_resnet.pt"), "cpu")
+    expected = full(batch.images)[:, dataset.keep_logits].argmax(1)
+    assert [r["prediction"] for r in rows()] == [dataset.classes[i] for i in expected]
+
+
+def test_cifar_uses_its_own_network_and_settings(trta, tmp_path):
+    torch.save(models.build("resnext29").state_dict(), "cifar.pt")
+    dataset = "cifar100-c", trees.cifar100_c(tmp_path), "--corruption", "fog"
+    flags = "--base", "resnext29", "--base-weights", "cifar.pt", "--limit", 2
+    assert trta(*flags, dataset=dataset)["settings"]["lr"] == 0.001 and rows()[0]["label"].isdigit()
+
+
+def test_own_class_names_stay_text(trta, home, tmp_path):
+    root = trees.class_folders(tmp_path, ("=SUM(1,2)", "007", "café"))
+    Path("classes.txt").write_text("café\n007\n=SUM(1,2)\n", encoding="utf-8")
+    trta("--base-weights", home / "three.pt", "--classes", "classes.txt", dataset=("folder", root))
+    assert {r["label"] for r in rows()} == {"'=SUM(1,2)", "'007", "café"}
+    assert {r["file"] for r in rows()} >= {"'=SUM(1,2)/0.png", "007/1.png"}
+    assert "predicts 1000 classes, but the data has 3" in trta(status=1, dataset=("folder", root))
+
+
+@pytest.mark.parametrize("cell", ["=1", "+a", "-a", "@a", "\t=1", "1e5", "1/2", "MARCH1", "true"])
+def test_cells_that_a_spreadsheet_would_convert_are_quoted(cell):
+    assert results.as_text(cell) == "'" + cell and results.as_text(f"a{cell}.png")[0] == "a"
+
+
+def test_unlabelled_frames_on_a_clock(trta, tmp_path):
+    flags = "--batch-size", 1, "--adapt-batch", 4, "--fps", 50
+    result = trta(*flags, dataset=("folder", trees.frames(tmp_path)))
+    assert result["accuracy"] is None and result["updates"] >= 1 and "PMI" in trta.printed.out
+    assert result["seconds"] >= 11 / 50
+    assert [r["file"] for r in rows()] == [f"frame{i}.png" for i in range(1, 13)]
+
+
+def test_latency_includes_queueing(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
+    costs, meter = iter([5, 1, 1, 1, 1]), metrics.Meter(10)
+    batch = data.Batch(torch.zeros(2, 3), torch.zeros(2), 0, None, None)
+    settings = Settings(fps=1.0, device="cpu")
+    list(evaluate.serve(lambda x: time.sleep(next(costs)) or x, [batch] * 5, meter, settings))
+    assert [answer - arrival for arrival, answer in meter.spans] == [5, 4, 3, 2, 1]
+
+
+def test_pmi_rewards_confidence_and_variety():
+    for logits, expected in [(99 * torch.eye(4), np.log(4)), (99 * torch.eye(4)[[0] * 4], 0)]:
+        meter = metrics.Meter(4)
+        meter.served(logits, torch.zeros(4), 0, 1)
+        assert meter.pmi() == pytest.approx(expected, abs=1e-6)
+
+
+def test_generated_corruptions_are_called_that(trta, home):
+    result = trta(dataset=("folder", home / "ImageNet-C/fog/5", "--corruption", "contrast"))
+    assert [d["name"] for d in result["domains"]] == ["generated contrast"]
+
+
+def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
+    root = shutil.copytree(home / "ImageNet-C", tmp_path / "ImageNet-C")
+    bad = next(root.glob("snow/5/*/*"))
+    bad.write_bytes(b"not an image")
+    dataset = "imagenet-c", root, "--corruption", "fog", "snow"
+    assert bad.name in trta("--batch-size", 6, status=1, dataset=dataset)
+    kept = results.read("out.json")
+    assert not kept["complete"] and [d["name"] for d in kept["domains"]] == ["fog"]
+    assert len(rows()) == 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method tnet", "did you mean 'tent'"),
+        ("--method cema+kd", "already learns from the reference"),
+        ("--method cotta+augr", "takes no plug-in"),
+        ("--method cema --ref-mode history", "needs a second model"),
+        ("--method lame --delay 2", "use --delay 0"),
+        ("--method rmt", "--source-images"),
+        ("--base resnet5O", "unknown model 'resnet5O'"),
+        ("--base resnet50.nonsense", "unknown model"),
+        ("--method augr --ref vit_base", "choose another --ref"),
+        ("--data-root nowhere", "nowhere is not a folder"),
+        ("--severity 3", "lacks severity 3"),
+        ("--set step=2", "did you mean 'steps'"),
+        ("--set steps=two", "must be of type int"),
+        ("--set augr.top_k=5", "unknown argument of tent"),
+        ("--batch-size 0", "--batch-size must be at least 1"),
+        ("--lr nan", "--lr must be"),
+        ("--delay 1 --fps 30", "only one of them"),
+        ("--device gpu", "try --device cpu"),
+        ("--out .", "cannot write"),
+        ("--out out.csv", "named twice"),
+    ],
+)
+def test_mistakes_are_refused_before_a_model_loads(trta, monkeypatch, flags, message):
+    monkeypatch.delattr(models, "load")
+    error = trta(*flags.split(), status=1)
+    assert message in error and error.count("\n") == 1 and not list(Path().iterdir())
+
+
+def test_a_network_that_a_method_cannot_adapt_is_named(trta, home):
+    flags = "--method", "rotta", "--base", "test_vit", "--base-weights", home / "test_vit.pt"
+    assert "BatchNorm" in trta(*flags, status=1)
+
+
+@pytest.fixture
+def partial_hub(monkeypatch):
+    """A hub that has only the demo's stand-in for ResNet-50."""
+
+    def build(name, pretrained=False):
+        if name != "resnet50.a1_in1k":
+            raise ConnectionError
+        model = VisionTransformer(224, 56, embed_dim=12, depth=1)
+        model.pretrained_cfg = models.config(name)
+        return model
+
+    monkeypatch.setattr(models, "build", build)
+
+
+def test_only_the_demo_uses_stand_in_weights(trta, partial_hub):
+    flags = "--base", "resnet50", "--base-weights", "", "--limit", 24
+    assert "cannot fetch the weights timm/resnet50.tv_in1k" in trta(*flags, status=1)
+    result = trta(*flags, dataset=None)
+    assert result["settings"]["weights"] == {"base": "timm/resnet50.a1_in1k"}
+    assert result["images"] == 24 and {"source_accuracy", "batch_statistics_accuracy"} < set(result)
+    assert "stand-in" in trta.printed.err and "not a benchmark" in trta.printed.out
+    assert "foolbox" not in sys.modules
+
+
+def test_the_demo_names_its_missing_extra(trta, monkeypatch):
+    monkeypatch.setattr(demo, "find_spec", lambda name: None)
+    assert 'pip install ".[demo]"' in trta(status=1, dataset=None)
+
+
+def test_a_failed_write_keeps_the_old_result(tmp_path):
+    results.write(tmp_path / "r.json", {"old": 1})
+    with pytest.raises(KeyboardInterrupt), results.replacing(tmp_path / "r.json") as file:
+        file.write("{half")
+        raise KeyboardInterrupt
+    assert [json.loads(path.read_text()) for path in tmp_path.iterdir()] == [{"old": 1}]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_ctrl_c_ends_the_script_cleanly(home, tmp_path):
+    command = [sys.executable, ROOT / "trta_runner.py", "--method", "tent", "--fps", "1"]
+    command += ["--limit", "200", "--batch-size", "2"]
+    command += ["--base", "test_resnet", "--base-weights", home / "test_resnet.pt"]
+    with subprocess.Popen(
+        [*command, "--out", tmp_path / "r.json"],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        seen = b""
+        while b"updates=" not in seen and process.poll() is None:
+            seen += process.stderr.read1()
+        process.send_signal(signal.SIGINT)
+        seen += process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and b"Traceback" not in seen and not list(tmp_path.iterdir())
+
+
+def test_the_wheel_runs_elsewhere_beside_a_users_own_data_package(home, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    assert not (tmp_path / "site/data.py").exists()
+    assert (tmp_path / "site/trta_bench/presets/photos.toml").exists()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/__init__.py").write_text("print('my own data')")
+    script = "import sys; sys.path.insert(1, 'site'); import data, trta_bench.__main__"
+    flags = ["--method", "sar", "--base", "test_resnet", "--base-weights", home / "test_resnet.pt"]
+    command = [sys.executable, "-c", script, "run", *flags, "--limit", "8"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "my own data" in done.stdout and "Accuracy, adapted" in done.stdout

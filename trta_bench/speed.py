@@ -1,0 +1,69 @@
+"""Measure what adaptation costs predictions on this machine. Needs no data or weights."""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from . import results
+from .settings import Settings, add_flags, given_flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(
+        parser, "method", "set", "base", "ref", "ref_mode", "batch_size", "device", "precision"
+    )
+    add = parser.add_argument
+    add("--rounds", type=int, default=3, help="interleaved repeats (default 3)")
+    add("--seconds", type=float, default=6.0, help="least length of a paced trial (default 6)")
+    add("--default-allocator", action="store_true", help="leave malloc alone, as pasted files do")
+    add("--out", metavar="FILE", help="save the figures as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    settings = Settings.from_dict({"batch_size": 8} | given_flags(args))
+    if args.rounds < 1 or not 0 < args.seconds <= 3600:
+        raise ValueError("--rounds must be at least 1, and --seconds above 0 and at most 3600")
+    from . import experiment, methods, timing  # slow to import
+
+    methods.check(replace(settings, delay=1))
+    entry, _ = methods.parse(settings.method)
+    if entry.takes("source") or not entry.learns:
+        raise ValueError(f"{settings.method} cannot be timed on random data: try --method tent")
+    settings = replace(experiment.with_defaults(settings), delay=None)
+    figures = timing.measure(settings, args.rounds, args.seconds, not args.default_allocator)
+    print(describe(figures))
+    if args.out:
+        results.write(args.out, figures)
+    return 0
+
+
+def describe(figures: dict[str, Any]) -> str:
+    settings, serving, updates = figures["settings"], figures["serving"], figures["update_seconds"]
+    direct, official = next(iter(serving.values())), next(iter(updates.values()))
+    lines = [
+        f"{settings['method']} on {settings['base']}, batches of {settings['batch_size']},"
+        f" {settings['precision']}, {settings['hardware']}",
+        "",
+        f"{'':22}{'Arriving at half of what direct inference serves':56}{'Unpaced':22}Peak",
+        f"{'':22}{'p50 ms':>16}{'p95 ms':>16}{'p99 ms':>10}{'updates/s':>11}"
+        f"{'images/s':>11}{'updates/s':>11}{'MB':>7}",
+    ]
+    for name, row in serving.items():
+        ms, base = row["latency_ms"], direct["latency_ms"]
+        p50, p95 = (f"{ms[p]:.1f} ({ms[p] / base[p]:.2f}x)" for p in ("p50", "p95"))
+        lines.append(
+            f"{name:22}{p50:>16} {p95:>15} {ms['p99']:9.1f}{row['updates_per_second']:11.2f}"
+            f"{row['unpaced_images_per_second']:11.1f}{row['unpaced_updates_per_second']:11.2f}"
+            f"{row['peak_mb'] or '':>7}"
+        )
+    own = figures["runner_own_ms"]
+    lines += [
+        "",
+        f"The runner made {figures['idle_share']:.0%} of the updates that idle time allowed.",
+        f"Its own work on the serving thread: {own['mean']:.3f} ms a call"
+        f" ({own['mean'] / direct['latency_ms']['p50']:.2%} of a batch), p95 {own['p95']:.3f} ms.",
+        "",
+        "One update, alone:",
+        *(f"  {n:46}{1000 * s:8.0f} ms {official / s:6.2f}x" for n, s in updates.items()),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,216 @@
+"""The measurements behind `trta speed`.
+
+Each contender has a process of its own, because the allocator's settings, a second OpenMP team and
+peak memory all belong to a whole process. Only one works at a time, and they take turns.
+"""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from multiprocessing import get_context
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import trange
+
+from trta_runner import TRTA
+
+from . import machine, methods, models
+from .metrics import percentiles
+from .settings import Settings
+
+DIRECT, OFFICIAL, THREAD, RUNNER = (
+    "direct inference", "predict, then adapt", "plain second thread", "runner",
+)  # fmt: skip
+
+
+class Build(NamedTuple):
+    keep_memory: bool
+    channels_last: bool
+    precision: str
+
+
+@dataclass
+class Trial:
+    seconds: float = 0.0
+    updates: int = 0
+    latencies: list[float] = field(default_factory=list)
+    own: list[float] = field(default_factory=list)  # each call's time outside the network
+
+
+def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) -> dict[str, Any]:
+    models.config(str(settings.base)), models.config(settings.ref)  # refuse unknown names now
+    official, tuned = Build(False, False, "fp32"), Build(keep_memory, True, settings.precision)
+    steps = {"official style: float32, NCHW, default malloc": official}
+    if keep_memory:
+        steps["+ freed memory kept"] = Build(True, False, "fp32")
+    steps["+ channels-last"] = Build(keep_memory, True, "fp32")
+    if settings.precision == "bf16":
+        steps["+ bfloat16"] = tuned
+    with ExitStack() as stack:
+        ask = {name: start(stack, settings, build) for name, build in steps.items()}
+        times = [[ask[name](time_update) for name in steps] for _ in progress(rounds, "updates")]
+    builds = {DIRECT: tuned, OFFICIAL: official, THREAD: tuned, RUNNER: tuned}
+    return {
+        "format": 1,
+        "settings": asdict(settings) | machine.describe(torch.device(settings.device)),
+        "update_seconds": dict(zip(steps, np.median(times, 0).tolist(), strict=True)),
+        **compare(settings, builds, rounds, seconds),
+    }
+
+
+def compare(
+    settings: Settings, builds: dict[str, Build], rounds: int, seconds: float
+) -> dict[str, Any]:
+    paced: dict[str, list[Trial]] = {name: [] for name in builds}
+    unpaced: dict[str, list[Trial]] = {name: [] for name in builds}
+    allowed = 0.0  # updates that the runner's idle time had room for
+    with ExitStack() as stack:
+        ask = {
+            name: start(stack, settings, build, name != DIRECT) for name, build in builds.items()
+        }
+        for _ in progress(rounds, "serving"):
+            for name in (OFFICIAL, THREAD, RUNNER, DIRECT):
+                unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
+            period = 2 * float(np.median(unpaced[DIRECT][-1].latencies))
+            for name in (DIRECT, RUNNER, THREAD, OFFICIAL):
+                paced[name].append(ask[name](trial, name, period, seconds))
+                if name == RUNNER:
+                    ours, batch = paced[name][-1], float(np.median(paced[DIRECT][-1].latencies))
+                    idle = ours.seconds - batch * len(ours.latencies)
+                    allowed += idle / ask[name](time_update)
+        peaks = {name: ask[name](peak_mb) for name in builds}
+
+    def rate(trials: list[Trial], count: Callable[[Trial], int]) -> float:
+        return sum(map(count, trials)) / sum(t.seconds for t in trials)
+
+    size, own = settings.batch_size or 1, [s for t in paced[RUNNER] for s in t.own]
+    return {
+        "serving": {
+            name: {
+                "latency_ms": percentiles([s for t in paced[name] for s in t.latencies]),
+                "updates_per_second": rate(paced[name], lambda t: t.updates),
+                "unpaced_images_per_second": size * rate(unpaced[name], lambda t: len(t.latencies)),
+                "unpaced_updates_per_second": rate(unpaced[name], lambda t: t.updates),
+                "peak_mb": peaks[name],
+            }
+            for name in builds
+        },
+        "idle_share": sum(t.updates for t in paced[RUNNER]) / allowed,
+        "runner_own_ms": {"mean": 1000 * float(np.mean(own)), **percentiles(own)},
+    }
+
+
+def progress(rounds: int, what: str) -> Any:
+    return trange(rounds, desc=what, unit="round", leave=False)
+
+
+def start(stack: ExitStack, settings: Settings, build: Build, adapts: bool = True) -> Any:
+    """A warmed-up process, as a function that calls `work(contender, ...)` there."""
+    pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), die_on_interrupt))
+    pool.submit(set_up, settings, build, adapts).result()
+    return lambda work, *arguments: pool.submit(on_contender, work, *arguments).result()
+
+
+# The rest runs in a contender's process.
+
+
+class Contender(NamedTuple):
+    method: Any
+    x: Tensor
+    network_times: list[float]  # when the serving thread entered and left the network
+
+
+contender: Contender
+
+
+def die_on_interrupt() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # without a traceback
+
+
+def on_contender(work: Callable[..., Any], *arguments: Any) -> Any:
+    return work(contender, *arguments)
+
+
+def set_up(settings: Settings, build: Build, adapts: bool) -> None:
+    global contender
+    if build.keep_memory:
+        machine.keep_freed_memory()
+    torch.manual_seed(0)
+    device, base = torch.device(settings.device), str(settings.base)
+    settings = replace(settings, precision=build.precision, lr=1e-5, ref_lr=1e-5)
+    if not adapts and methods.needs_reference(settings):  # it would count as peak memory
+        settings = replace(settings, method="tent", set={})
+    layout = torch.channels_last if build.channels_last else torch.contiguous_format
+    names = [base, settings.ref] if methods.needs_reference(settings) else [base]
+    networks = [
+        models.deploy(models.build(n), device, build.precision, layout=layout) for n in names
+    ]
+    size = models.image_size(base)
+    x = torch.rand(settings.batch_size or 1, 3, size, size, device=device)
+    contender = Contender(methods.build(settings, *networks), x, [])
+
+    def note(*_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            contender.network_times.append(time.perf_counter())
+
+    contender.method.model.register_forward_pre_hook(note)
+    contender.method.model.register_forward_hook(note)
+    (contender.method if adapts else torch.no_grad()(contender.method.model))(x)
+
+
+def time_update(contender: Contender) -> float:
+    """The median over about a second of updates."""
+    times: list[float] = []
+    while sum(times) < 1 and len(times) < 20:
+        began = time.perf_counter()
+        contender.method(contender.x)
+        machine.synchronize(contender.x.device)
+        times.append(time.perf_counter() - began)
+    return float(np.median(times))
+
+
+def trial(contender: Contender, name: str, period: float, seconds: float) -> Trial:
+    """Batches arrive every `period` seconds, or back to back, until just after an update ends."""
+    method, x, found = contender.method, contender.x, Trial()
+    priority = "server" if name == RUNNER and period else "shared"
+    with TRTA(method, None if name in (THREAD, RUNNER) else 0, priority) as runner:
+        predict = torch.no_grad()(method.model) if name == DIRECT else runner
+        if name != OFFICIAL:  # a new thread and new copies need their own warm-up
+            predict(x)
+        with runner.paused():
+            machine.synchronize(x.device)
+        began, earlier = time.perf_counter(), runner.updates
+        while True:
+            arrival = began + period * len(found.latencies) if period else time.perf_counter()
+            time.sleep(max(arrival - time.perf_counter(), 0))
+            contender.network_times.clear()
+            called = time.perf_counter()
+            predict(x)
+            returned = time.perf_counter()
+            machine.synchronize(x.device)
+            found.latencies.append(time.perf_counter() - arrival)
+            found.own.append(returned - called - np.ptp(contender.network_times or [0]))
+            counted, found.updates = found.updates, runner.updates - earlier
+            found.seconds = time.perf_counter() - began
+            ends_here = name == DIRECT or found.updates > counted or found.seconds > 60 + seconds
+            if found.seconds >= seconds and ends_here:
+                return found
+
+
+def peak_mb(contender: Contender) -> int | None:
+    if contender.x.is_cuda:
+        return torch.cuda.max_memory_reserved(contender.x.device) // 2**20
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak // (2**20 if sys.platform == "darwin" else 2**10)
