@@ -20,6 +20,7 @@ STYLE: Any = {
 }  # fmt: skip
 BLUE, PALE_BLUE, RED, PALE_RED = "#2166ac", "#a6cee3", "#d6604d", "#fddbc7"
 MARGIN = 4  # the entropy bins below the usual margin, 0.4 ln C
+MARKERS = "osD^vP*"
 AXES = {"delay": "delay (batches an update takes)", "lr": "learning rate"}
 
 
@@ -43,7 +44,7 @@ def choose(cells: list[Cell]) -> list[tuple[str, Drawing]]:
             entropy: [cell for cell in column if np.any(total(cell, "entropy_grid"))],
         }.items():
             if chosen:
-                drawings.append((f"{name} {draw.__name__}", partial(draw, chosen)))
+                drawings.append((f"{name} {draw.__name__}".strip(), partial(draw, chosen)))
     return drawings
 
 
@@ -80,7 +81,7 @@ def stream(cells: list[Cell]) -> Figure:
     top.set_ticks((edges[1:] + edges[:-1]) / 2, cells[0].domains, **slant)
     top.tick_params(length=0)
     top.spines["top"].set_visible(False)
-    panels[-1].set(xlabel="images seen", xlim=(0, None))
+    panels[-1].set(xlabel="images seen", xlim=(0, edges[-1]))
     return finish(figure, "Along the stream", cells, panels[-1].get_lines()[: len(cells)])
 
 
@@ -105,7 +106,8 @@ def against(lines: list[list[Cell]], key: str) -> Figure:
         x = [ticks.index(cell.settings[key]) for cell in line]
         mean, spread = np.array([cell.score() for cell in line], float).T
         name = f"{row} ({suffix})" if suffix else row
-        handles.append(axes.errorbar(x, mean, spread, marker="o", capsize=2, label=name, **style))
+        style |= {"marker": MARKERS[len(handles) % len(MARKERS)], "markerfacecolor": "none"}
+        handles.append(axes.errorbar(x, mean, spread, capsize=2, label=name, **style))
     sources = {cell.source.score()[0] for line in lines for cell in line if cell.source}
     if len(sources) == 1:
         level: Any = sources.pop()
@@ -125,10 +127,13 @@ def gains(cells: list[Cell]) -> Figure:
         values[rows.index(cell.row), columns.index(cell.column)] = cell.gain()
     figure = Figure((4.5 + 0.55 * len(columns), 2.2 + 0.32 * len(rows)))
     axes, reach = figure.subplots(), max(np.nanmax(abs(values)), 1)
-    image = axes.imshow(values, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
+    scale: Any = {"cmap": "RdBu", "vmin": -reach, "vmax": reach}
+    image = axes.imshow(
+        values, aspect="auto", **{"cmap": "Blues"} if np.nanmin(values) > 0 else scale
+    )
     for (y, x), value in np.ndenumerate(values):
         if not math.isnan(value):
-            color = "white" if abs(value) > 0.6 * reach else "black"
+            color = "white" if np.mean(image.to_rgba(np.array([value]))[0, :3]) < 0.5 else "black"
             axes.text(x, y, f"{value:+z.1f}", ha="center", va="center", color=color)
     axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(rows)), rows)
@@ -143,7 +148,9 @@ def timeline(cells: list[Cell]) -> Figure:
     lanes = [cell.results[0]["domains"][0]["timeline"] for cell in cells]
     for y, lane in enumerate(lanes):
         for name, offset, color in ("predictions", -0.34, BLUE), ("updates", 0, RED):
-            spans = [(start, end - start) for start, end in lane[name]]
+            starts, ends = np.reshape(lane[name], (-1, 2)).T
+            starts[1:] = np.maximum(starts[1:], ends[:-1])  # a batch may arrive before its turn
+            spans = list(zip(starts, ends - starts, strict=True))
             handles[name] = axes.broken_barh(
                 spans, (y + offset, 0.34), color=color, edgecolor="white", lw=0.4, label=name
             )
@@ -159,7 +166,9 @@ def cost(cells: list[Cell]) -> Figure:
     axes = figure.subplots()
     for number, (cell, style) in enumerate(zip(cells, styles(cells), strict=True)):
         point: Any = cell.milliseconds(), cell.score()[0]
-        axes.plot(*point, "osD^vP*"[number % 7], color=style["color"], ms=7, label=cell.row)
+        axes.plot(
+            *point, MARKERS[number % len(MARKERS)], color=style["color"], ms=7, label=cell.row
+        )
     axes.set(xlabel="milliseconds an image", ylabel=metric(cells))
     axes.set_xlim(0, 1.08 * max(cell.milliseconds() for cell in cells))
     title = f"{cells[0].entry['metric'].capitalize()} against time"

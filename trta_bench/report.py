@@ -21,7 +21,9 @@ def main(args: argparse.Namespace) -> int:
     for path in files:
         if path.suffix == ".failed":
             left_out(f"{path} is the log of a run that failed")
-    presets = summary.collect([path for path in files if path.suffix != ".failed"], left_out)
+        elif path.suffix.lower() != ".json":
+            left_out(f"{path} is not a .json result")
+    presets = summary.collect([path for path in files if path.suffix.lower() == ".json"], left_out)
     if not presets:
         raise ValueError(f"{folder} holds no finished result of trta sweep or trta run --out")
 

@@ -20,10 +20,11 @@ from .preset import (
     merge,
     without,
 )
-from .settings import Settings, option, require_known
+from .settings import Settings, require_known
 
 ROBUSTBENCH_MD5 = "8de8bbba2cf05cb54190e49247375985"
 LOCAL = ("data_root", "source_images", "device", "workers")  # where a run happens, not what it is
+SOURCE = {"method": "source"}
 NOTED = (*PUBLISHED, "full_images")
 ADAPTING = ("set", "lr", "ref_lr", "ref", "ref_weights", "ref_mode", "delay", "inferred")
 
@@ -86,8 +87,9 @@ def expand(
             planned = request(without(own, *(k for k in FILES if own.get(k) != ROBUSTBENCH)))
             planned |= {k: asked[k] for k in FILES if own.get(k) == values.get(k)}
             expected = ("base_weights",) if needs_weights(own) else ()
+            shown = flatten(values | {k: Path(values[k]).name for k in FILES if values.get(k)})
             changed = {
-                key: flatten(values).get(key)
+                key: shown.get(key)
                 for key in without(asked, *LOCAL, *expected)
                 if key not in planned or asked[key] != planned[key]
             }
@@ -116,7 +118,9 @@ def select(
     for column in columns:
         require_known(column, list(filter(None, preset.columns)), "column")
     cells = {
-        (row, column): {"method": Settings().method} | cell
+        (row, column): {"method": Settings().method}
+        | cell
+        | (SOURCE if cell.get("reference_alone") else {})
         for column in columns or preset.columns
         for row in rows or preset.rows
         if not (cell := preset.cell(row, column)).get("skip")
@@ -129,17 +133,17 @@ def select(
 
 
 def check_overrides(preset: Preset, cells: dict[tuple[str, str], Values], given: Values) -> None:
-    """Refuse a flag that would erase the difference between columns."""
+    """Refuse flags that cannot be meant for all of these cells."""
 
     def flat(values: Values) -> Values:
         return {key.replace("set.augr.", "set."): v for key, v in flatten(values).items()}
 
-    columns = [flat(preset.columns[name]) for name in {column for _, column in cells}]
-    for key in without(flat(given), "subset", "base_weights", "data_root"):
-        varied = {str(column.get("delay" if key == "fps" else key)) for column in columns}
-        if len(varied) > 1:
-            flag = option(key) if "." not in key else f"--set {key.removeprefix('set.')}"
-            raise ValueError(f"{flag} would make the columns alike: choose one with --columns")
+    def distinct(flags: Values) -> int:
+        columns = [merge(preset.settings, preset.columns[column], flags) for _, column in cells]
+        return len({repr(sorted(flat(without(c, *REMARKS)).items())) for c in columns})
+
+    if distinct(given) < distinct({}):
+        raise ValueError("these flags would make some columns alike: choose one with --columns")
     bases = {cell.get("base") for cell in cells.values() if not cell.get("reference_alone")}
     if "base_weights" in given and "base" not in given and len(bases) > 1 and not has_cifar(preset):
         raise ValueError("--base-weights fits one model: choose it with --rows or --columns")
@@ -166,16 +170,18 @@ def finish(values: Values) -> Values:
     if values.get("dataset") == "cifar100-c" and values.get("subset") == ROBUSTBENCH:
         values = without(values, "subset")
     if values.get("reference_alone"):
-        reference = {"base": values.get("ref", Settings().ref), "method": "source"}
-        values = values | reference | {"base_weights": values.get("ref_weights")}
+        reference = values.get("ref", Settings().ref)
+        values = values | {"base": reference, "base_weights": values.get("ref_weights")}
     return without(values, *ADAPTING, "adapt_batch") if values["method"] == "source" else values
 
 
 def validate(values: Values) -> Settings:
-    from . import methods
+    from . import methods, models
 
     settings = Settings.from_dict(without(values, *REMARKS))
     methods.check(settings)
+    for name in filter(None, [settings.base, settings.ref]):
+        models.config(name)
     return settings
 
 

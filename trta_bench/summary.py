@@ -119,7 +119,12 @@ def collect(paths: Iterable[Path], warn: Callable[[str], None]) -> dict[str, lis
             path, result = newer
         found[key] = path, result
     presets = group((result for _, result in found.values()), lambda r: r["sweep"]["preset"])
-    return {name: arrange(presets[name]) for name in sorted(presets)}
+    tables = {}
+    for name in sorted(presets):  # an edited preset may have left results in both metrics
+        metrics = group(presets[name], lambda result: result["sweep"]["metric"])
+        for metric, same in metrics.items():
+            tables[f"{name} ({metric})" if len(metrics) > 1 else name] = arrange(same)
+    return tables
 
 
 def read(path: Path) -> Values:

@@ -109,9 +109,8 @@ def notes(cells: list[Cell]) -> list[str]:
     for cell in cells:
         if misprint := cell.published.get("misprint"):
             lines.append(f"{MISPRINT} {join(cell.row, cell.column)}: {misprint}")
-    if changed := dict.fromkeys(
-        describe({key: value}) for cell in cells for key, value in cell.entry["changed"].items()
-    ):
+    changes = [change for cell in cells for change in cell.entry["changed"].items()]
+    if changed := dict.fromkeys(f"no {k}" if v is None else describe({k: v}) for k, v in changes):
         lines.append(f"Runs with a changed setting get no published figure: {', '.join(changed)}.")
     if any(cell.partial for cell in cells):
         lines.append("Runs on a copy of the data set that is not whole get no published figure.")
