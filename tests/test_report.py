@@ -1,9 +1,11 @@
 """Reports on results whose figures are known."""
 
 import csv
+import io
 import json
 import re
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 import pytest
@@ -183,6 +185,13 @@ def test_unusable_files_are_named_and_the_rest_reports(fill, report, out):
     complaints = report()
     assert [name for name in bad if name not in complaints] == []
     assert markdown(out)["Tent"]["Mean"] == "51.00 ± 1.41"
+
+
+def test_output_that_is_only_ascii(fill, report, out):
+    fill()
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as stdout:
+        report()
+    assert b"49.00 ? 1.41" in stdout.buffer.getvalue() and "49.00 ± 1.41" in text(out)
 
 
 def test_nothing_to_report_is_an_error(report):

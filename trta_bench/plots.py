@@ -111,7 +111,8 @@ def against(lines: list[list[Cell]], key: str) -> Figure:
     sources = {cell.source.score()[0] for line in lines for cell in line if cell.source}
     if len(sources) == 1:
         level: Any = sources.pop()
-        handles.append(axes.axhline(level, color="black", linestyle=":", label="unadapted"))
+        axes.set_ylim(axes.get_ylim())  # a distant level would flatten the curves
+        handles.append(axes.axhline(level, color="black", ls=":", label=f"unadapted: {level:.1f}"))
     name = key.removeprefix("set.")
     axes.set_xticks(range(len(ticks)), [f"{tick:g}" for tick in ticks])
     axes.set(xlabel=AXES.get(key, name), ylabel=metric(firsts))

@@ -28,6 +28,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(f"{folder} holds no finished result of trta sweep or trta run --out")
 
     stems = dict(zip(presets, distinct([slug(name) for name in presets]), strict=True))
+    shown = []
     for name, cells in presets.items():
         title = ": ".join(filter(None, [name, cells[0].entry["title"]]))
         built, notes = tables.build(cells), tables.notes(cells)
@@ -38,8 +39,8 @@ def main(args: argparse.Namespace) -> int:
         }.items():
             with results.replacing(out / f"{stems[name]}.{suffix}") as file:
                 file.write(text)
-        print(tables.markdown(title, built[:1], notes))
-    print(f"Tables are in {out}", flush=True)
+        shown.append(tables.markdown(title, built[:1], notes))
+    show("\n".join([*shown, f"Tables are in {out}"]))
     if args.no_plots:
         return 0
 
@@ -56,12 +57,18 @@ def main(args: argparse.Namespace) -> int:
                 plots.save(draw, path)
             except (KeyError, IndexError, TypeError, ValueError) as error:
                 left_out(f"{path}, for a result's curves are damaged ({error!r})")
-    print(f"Plots are in {out}")
+    show(f"Plots are in {out}")
     return 0
 
 
 def distinct(names: list[str]) -> list[str]:
     return [f"{n}_{names[:i].count(n) + 1}" if n in names[:i] else n for i, n in enumerate(names)]
+
+
+def show(text: str) -> None:
+    """Print, even where the output has no character for a table's marks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def left_out(message: str) -> None:
