@@ -9,14 +9,18 @@ from . import report, run, speed, sweep
 COMMANDS = {"run": run, "sweep": sweep, "report": report, "speed": speed}
 
 
-def main(argv: list[str] | None = None) -> NoReturn:
-    parser = argparse.ArgumentParser("trta", description="Test-time adaptation that never pauses.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("trta", description="Test-time adaptation that never pauses.")
+    commands = top.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         summary = str(module.__doc__).partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
+    return top
+
+
+def main(argv: list[str] | None = None) -> NoReturn:
+    args = parser().parse_args(argv)
     try:
         sys.exit(COMMANDS[args.command].main(args))
     except (ValueError, OSError, ImportError) as error:

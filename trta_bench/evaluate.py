@@ -3,7 +3,7 @@
 import csv
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from copy import deepcopy
 from dataclasses import asdict
 from itertools import islice
@@ -56,12 +56,15 @@ def run(
             with (
                 method.register_forward_pre_hook(meter.update_began),
                 method.register_forward_hook(meter.update_ended),
+                nullcontext() if segment.adapt else runner.paused(),
             ):
                 count = -(-len(segment) // (settings.batch_size or 1))
-                predict = runner if segment.adapt else torch.no_grad()(method.model)
-                for _ in serve(predict, islice(batches, count), meter, settings):
+                # Frozen frames still need the statistics that the runner has published.
+                direct = not (segment.adapt or settings.adapt_batch)
+                predict = torch.no_grad()(method.model) if direct else runner
+                for images in serve(predict, islice(batches, count), meter, settings):
                     bar.set_postfix(updates=runner.updates * learns, refresh=False)
-                    bar.update(meter.seen - (meter.ends[-2] if meter.ends[1:] else 0))
+                    bar.update(images)
                 with runner.paused():  # the update in progress belongs to this domain
                     mine = runner.schedule[earlier:] if learns else []
                 if segment is segments[-1]:
@@ -90,7 +93,7 @@ def serve(
     batches: Iterable[data.Batch],
     meter: Meter,
     settings: Settings,
-) -> Iterable[None]:
+) -> Iterable[int]:
     """Predict each batch as it arrives. On a clock, a late answer delays the next batch's too."""
     device, clock = torch.device(settings.device), None
     for batch in batches:
@@ -101,7 +104,7 @@ def serve(
         logits = predict(batch.images.to(device))
         machine.synchronize(device)
         meter.served(logits, batch.labels, arrival, time.perf_counter())
-        yield
+        yield len(logits)
 
 
 def compare(experiment: Experiment, progress: bool) -> Result:
