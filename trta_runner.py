@@ -15,8 +15,10 @@ update changes only that model's trainable parameters and buffers, whose shapes 
 model to its device first, and touch the method only while the runner is paused or closed.
 """
 
+import ctypes
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -30,6 +32,8 @@ from torch import Tensor, nn
 
 __all__ = ["TRTA", "Update"]
 
+LOADED_LIBRARIES = ctypes.CDLL(None) if sys.platform == "linux" else None
+PAUSE_OPENMP = getattr(LOADED_LIBRARIES, "omp_pause_resource_all", None)
 Statistics = dict[str, tuple[Tensor, Tensor]]  # a BatchNorm layer's name -> mean, variance
 
 
@@ -111,14 +115,16 @@ class TRTA:
             if self._job and (self._batches >= self._job.due if self.delay else self._finished()):
                 self._take_update()
             with self._lanes.serving() as share:
-                self._server_idle.clear()
                 try:
+                    self._server_idle.clear()
                     with torch.no_grad():
                         logits = self._copies[0].model(x)
                     self._calls += 1
                     if (job := self._finished()) and (not self.delay or job.future.exception()):
                         self._take_update()
                     self._offer(x)
+                    if self._job:
+                        self._step_aside()
                 finally:
                     self._server_idle.set()
                 share(x, logits)
@@ -201,6 +207,7 @@ class TRTA:
         with lane, ExitStack() as stack:
             if self.priority == "server":
                 stack.enter_context(giving_way(self._give_way))
+                stack.callback(self._step_aside)
             x = torch.cat(frames)[-self.adapt_batch :] if self.adapt_batch else frames[0]
             frames.clear()
             with autocast(), measuring(model, list(spare.source_statistics)) as statistics:
@@ -211,7 +218,20 @@ class TRTA:
 
     def _give_way(self) -> None:
         if not (self._server_idle.is_set() or self._pauses):  # a pause must not wait for idle time
+            self._step_aside()
             self._server_idle.wait()
+            time.sleep(
+                0.0005
+            )  # or this thread, just woken, could displace the server as it returns
+
+    def _step_aside(self) -> None:
+        """Dismiss this thread's OpenMP team, so that the other thread's is the only one.
+
+        With more members than cores, even idle ones, GNU OpenMP sleeps between operations instead
+        of spinning, which slows predictions and updates alike.
+        """
+        if self.priority == "server" and self.device.type == "cpu" and PAUSE_OPENMP:
+            PAUSE_OPENMP(1)  # omp_pause_soft: the next operation starts a new team
 
     def _take_update(self) -> None:
         """Serve the adapter's update from the next call on, or raise its error."""

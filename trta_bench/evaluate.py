@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+import tent
 from trta_runner import TRTA, Update
 
 from . import data, machine, methods, results
-from .baselines import bn_adapt
 from .experiment import Experiment, prepare
 from .metrics import Meter, percentiles
 from .settings import Settings
@@ -42,7 +42,7 @@ def run(
     domains: list[Result] = []
     with ExitStack() as stack:
         if predictions:
-            stack.callback(lambda: meters and write_predictions(predictions, experiment, meters))
+            stack.callback(write_predictions, predictions, experiment, meters)
         # One loader for the whole run: its processes are forked before the adapter's thread starts.
         batches = stack.enter_context(closing(experiment.batches()))  # type: ignore[type-var]
         runner = stack.enter_context(start_runner(method, settings))
@@ -112,7 +112,7 @@ def compare(experiment: Experiment, progress: bool) -> Result:
     found = {}
     for name, prepare_model in {
         "source": lambda m: m,
-        "batch_statistics": bn_adapt.configure_model,
+        "batch_statistics": tent.configure_model,
     }.items():
         model, correct = prepare_model(deepcopy(experiment.base)), []
         with torch.no_grad(), progress_bar(name.replace("_", " "), experiment, progress) as bar:
@@ -154,6 +154,8 @@ def summarize(experiment: Experiment, meters: list[Meter], domains: list[Result]
 
 def write_predictions(path: str, experiment: Experiment, meters: list[Meter]) -> None:
     """One row an image, with class names where there are any and class numbers otherwise."""
+    if not meters:  # no domain finished: leave any earlier file alone
+        return
     dataset = experiment.dataset
     numbered = dataset.classes == list(map(str, range(len(dataset.classes))))
     names = {} if numbered else dict(enumerate(map(results.as_text, dataset.classes)))

@@ -1,5 +1,6 @@
 """From settings to the data and the method of one run, with every default filled in."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -92,6 +93,11 @@ def prepare(settings: Settings) -> Experiment:
         else:
             model = models.load(getattr(settings, role), getattr(settings, f"{role}_weights"))
         loaded[role] = fitted(model, getattr(settings, role), dataset, settings)
+    alone = settings.batch_size == 1 and not settings.adapt_batch and settings.method != "source"
+    if alone and any(isinstance(m, torch.nn.BatchNorm2d) for m in loaded["base"].modules()):
+        print(
+            "One image's BatchNorm statistics ruin accuracy: try --adapt-batch 64", file=sys.stderr
+        )
     experiment = Experiment(settings, dataset, segments, loaded["base"], loaded.get("ref"), source)
     if entry.takes("optimizer"):
         lr = methods.default_lr(settings, str(settings.base))

@@ -50,7 +50,9 @@ class Meter:
         if (reference := getattr(method, "reference_logits", None)) is not None:
             rows.append(augr.agreement(logits, reference))
         bins = (torch.stack(rows).nan_to_num() * BINS).long().clamp(0, BINS - 1)
-        self.update_notes.append(torch.cat([logits.argmax(1)[None], bins]).cpu().numpy().copy())
+        self.update_notes.append(
+            torch.cat([logits.argmax(1)[None], bins]).cpu().numpy().astype("i4")
+        )
         self.update_spans.append((self.began, time.perf_counter()))
 
     def accuracy(self) -> float | None:

@@ -16,7 +16,7 @@ PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain")
 
 def flag(kind: type, default: Any, help: str, **rules: Any) -> Any:
     """A setting. `rules` may hold `choices`, an inclusive `low` and a `metavar`."""
-    metadata = {"kind": kind, "help": help, **rules}
+    metadata = {"kind": kind, "optional": default is None, "help": help, **rules}
     return field(default_factory=lambda: kind() if default is ... else default, metadata=metadata)
 
 
@@ -58,7 +58,7 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, rules = getattr(self, setting.name), setting.metadata
-            if value is None and setting.default_factory() is None:  # type: ignore[misc]
+            if value is None and rules["optional"]:
                 continue
             name, kind = option(setting.name), rules["kind"]
             if type(value) is not kind and (kind, type(value)) != (float, int):
@@ -88,7 +88,7 @@ def add_flags(parser: argparse.ArgumentParser, *only: str) -> None:
             continue
         rules = dict(setting.metadata)
         kind, default = rules.pop("kind"), getattr(Settings(), setting.name)
-        rules.pop("low", None)
+        rules.pop("low", None), rules.pop("optional")
         if kind is bool:
             rules |= {"action": "store_true"}
         elif kind is dict:

@@ -60,8 +60,8 @@ def describe(figures: dict[str, Any]) -> str:
     lines += [
         "",
         f"The runner made {figures['idle_share']:.0%} of the updates that idle time allowed.",
-        f"Its own work on the serving thread: {own['mean']:.3f} ms a call"
-        f" ({own['mean'] / direct['latency_ms']['p50']:.2%} of a batch), p95 {own['p95']:.3f} ms.",
+        f"Its own work on the serving thread: {own:.2f} ms a call"
+        f" on average, {own / direct['latency_ms']['p50']:.2%} of a batch.",
         "",
         "One update, alone:",
         *(f"  {n:46}{1000 * s:8.0f} ms {official / s:6.2f}x" for n, s in updates.items()),

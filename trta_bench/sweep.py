@@ -156,8 +156,9 @@ def run_on_slurm(pending: list[list[Run]], out: Path, name: str, options: Values
 
 def attempt(cells: list[Run], out: Path, progress: bool = True) -> None:
     """Do one run and save it for each of its cells, or else log what went wrong."""
-    from . import evaluate
+    from . import evaluate, machine
 
+    machine.keep_freed_memory()
     try:
         evaluate.run(cells[0].settings, save=lambda r: save(r, cells, out), progress=progress)
     except Exception as error:

@@ -91,7 +91,8 @@ def compare(
     def rate(trials: list[Trial], count: Callable[[Trial], int]) -> float:
         return sum(map(count, trials)) / sum(t.seconds for t in trials)
 
-    size, own = settings.batch_size or 1, [s for t in paced[RUNNER] for s in t.own]
+    size = settings.batch_size or 1
+    ours_own, direct_own = (np.mean([s for t in paced[n] for s in t.own]) for n in (RUNNER, DIRECT))
     return {
         "serving": {
             name: {
@@ -104,7 +105,7 @@ def compare(
             for name in builds
         },
         "idle_share": sum(t.updates for t in paced[RUNNER]) / allowed,
-        "runner_own_ms": {"mean": 1000 * float(np.mean(own)), **percentiles(own)},
+        "runner_own_ms": 1000 * float(ours_own - direct_own),
     }
 
 
