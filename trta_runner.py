@@ -12,7 +12,8 @@ the result whole. On a GPU each has its own CUDA stream.
 
 Any method will do if `method.model(x)` is its prediction, `method(x)` makes one update, and an
 update changes only that model's trainable parameters and buffers, whose shapes are fixed. Move the
-model to its device first, and touch the method only while the runner is paused or closed.
+model to its device first, read the method only while the runner is paused, and change it only
+before the runner is made or after it is closed.
 """
 
 import ctypes
@@ -132,7 +133,7 @@ class TRTA:
 
     @property
     def schedule(self) -> list[Update]:
-        """The finished updates. Replaying them without threads gives the same predictions."""
+        """The finished updates: all that is needed to replay a live run without threads."""
         job = self._finished()
         if job and not job.future.exception():
             return [*self._served[: job.number], self._record(job)]
@@ -164,6 +165,8 @@ class TRTA:
 
     def _offer(self, x: Tensor) -> None:
         """Hand the batch over, if the adapter is idle and it is this batch's turn."""
+        if self._pauses:
+            return
         if self.adapt_batch and len(x):
             if self._frames and self._frames[0].shape[1:] != x.shape[1:]:
                 self._drop_frames()
@@ -244,7 +247,7 @@ class TRTA:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Finish the update in progress and start no other. Any thread may go on predicting."""
+        """Finish the update in progress, then learn from nothing. Any thread may keep predicting."""
         self._pauses.append(None)
         try:
             with self._starting:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from builders import METHODS
 from golden import fixture
-from test_runner import replay, settle, tiny_tent
+from test_runner import replay, tiny_tent
 from torch.testing import assert_close
 
 from trta_runner import TRTA
@@ -73,7 +73,7 @@ def test_an_update_counts_only_once_the_gpu_has_finished_it():
     )
     with TRTA(method) as runner:
         runner(batches("cuda")[0])
-        settle(runner)
+        runner._job.future.result()
         assert runner.updates == 1 and used[0].query() and used[0] != torch.cuda.current_stream()
 
 
@@ -82,7 +82,7 @@ def test_an_update_counts_only_once_the_gpu_has_finished_it():
 @pytest.mark.parametrize("adapt_batch", [None, 32])
 def test_every_method_runs_on_two_streams(name, adapt_batch):
     method = METHODS[name]().cuda()
-    before = method.model.bn1.bias.clone()
+    before = method.model.bn1.bias.detach().clone()
     with TRTA(method, 1, "server", adapt_batch) as runner:
         assert all(runner(x).isfinite().all() for x in fixture.batches(0, 4))
     assert runner.updates == 4 and not torch.equal(method.model.bn1.bias, before)

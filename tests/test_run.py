@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -161,7 +162,7 @@ def test_unlabelled_frames_on_a_clock(trta, tmp_path):
     flags = "--batch-size", 1, "--adapt-batch", 4, "--fps", 50
     result = trta(*flags, dataset=("folder", trees.frames(tmp_path)))
     assert result["accuracy"] is None and result["updates"] >= 1 and "PMI" in trta.printed.out
-    assert result["seconds"] >= 11 / 50
+    assert result["seconds"] >= 12 / 50
     assert [r["file"] for r in rows()] == [f"frame{i}.png" for i in range(1, 13)]
 
 
@@ -220,6 +221,8 @@ def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
         ("--lr nan", "--lr must be"),
         ("--delay 1 --fps 30", "only one of them"),
         ("--device gpu", "try --device cpu"),
+        ("--method eta --set e_margin=1e999", "must be finite"),
+        ("--dataset cifar100-c --base test_vit", "160 pixels, not 32: choose another --base"),
         ("--out .", "cannot write"),
         ("--out out.csv", "named twice"),
     ],
@@ -233,6 +236,30 @@ def test_mistakes_are_refused_before_a_model_loads(trta, monkeypatch, flags, mes
 def test_a_network_that_a_method_cannot_adapt_is_named(trta, home):
     flags = "--method", "rotta", "--base", "test_vit", "--base-weights", home / "test_vit.pt"
     assert "BatchNorm" in trta(*flags, status=1)
+    assert "rho must not be negative" in trta("--method", "sar", "--set", "rho=-1", status=1)
+
+
+def test_doubtful_settings_get_a_warning(trta, home, tmp_path):
+    flags = "--method", "eta", "--base-weights", home / "three.pt", "--batch-size", 1
+    trta(*flags, dataset=("folder", trees.class_folders(tmp_path)))
+    assert "--adapt-batch" in trta.printed.err and "d_margin above 0.58" in trta.printed.err
+    trta("--method", "eta")
+    assert "warning" not in trta.printed.err
+
+
+def test_running_out_of_memory_names_the_remedy(trta, monkeypatch):
+    monkeypatch.setattr(models, "forward", lambda model, x: torch.empty(2**60))
+    assert "smaller --batch-size" in trta(status=1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="makes a link and a pipe")
+def test_a_result_goes_through_a_link_and_never_replaces_a_pipe(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    results.write(tmp_path / "link", {})
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real").read_text() == "{}\n"
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="ordinary file"):
+        results.write(tmp_path / "pipe", {})
 
 
 @pytest.fixture

@@ -273,6 +273,17 @@ def test_bad_frames_publish_nothing_and_reset_forgets_statistics():
         assert torch.equal(runner(FRAMES[0]), source)
 
 
+@pytest.mark.parametrize("delay", [None, 2])
+def test_frames_served_in_a_pause_are_never_learned_from(delay):
+    method, seen = host("tent"), []
+    method.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with TRTA(method, delay, adapt_batch=8) as runner:
+        for number, frame in enumerate(FRAMES[:29]):
+            with runner.paused() if 4 <= number < 25 else nullcontext():
+                runner(frame)
+    assert same(seen, [torch.cat(FRAMES[:4] + FRAMES[25:29])])
+
+
 def test_a_slow_adapter_gets_the_latest_frames_and_no_backlog():
     method, seen = Held(), []
     method.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))

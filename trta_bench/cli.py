@@ -1,6 +1,7 @@
 """The `trta` command."""
 
 import argparse
+import re
 import sys
 from typing import NoReturn
 
@@ -25,6 +26,11 @@ def main(argv: list[str] | None = None) -> NoReturn:
         sys.exit(COMMANDS[args.command].main(args))
     except (ValueError, OSError, ImportError) as error:
         print(f"trta: error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):  # CUDA; the CPU
+            raise
+        print("trta: error: out of memory: use a smaller --batch-size", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         print("trta: interrupted", file=sys.stderr)

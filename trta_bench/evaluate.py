@@ -1,6 +1,7 @@
 """One run: stream -> runner -> metrics -> result."""
 
 import csv
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, nullcontext
@@ -18,7 +19,7 @@ import tent
 from trta_runner import TRTA, Update
 
 from . import data, machine, methods, results
-from .experiment import Experiment, prepare
+from .experiment import Experiment, doubts, prepare
 from .metrics import Meter, percentiles
 from .settings import Settings
 
@@ -37,12 +38,12 @@ def run(
     settings, segments = experiment.settings, experiment.segments
     comparisons = compare(experiment, progress) if settings.dataset == "demo" else {}
     method = methods.build(settings, experiment.base, experiment.reference, experiment.source)
+    for doubt in doubts(experiment, method):
+        print(f"trta: warning: {doubt}", file=sys.stderr)
     learns = methods.parse(settings.method)[0].learns
     meters: list[Meter] = []
     domains: list[Result] = []
     with ExitStack() as stack:
-        if predictions:
-            stack.callback(write_predictions, predictions, experiment, meters)
         # One loader for the whole run: its processes are forked before the adapter's thread starts.
         batches = stack.enter_context(closing(experiment.batches()))  # type: ignore[type-var]
         runner = stack.enter_context(start_runner(method, settings))
@@ -70,10 +71,14 @@ def run(
                 if segment is segments[-1]:
                     runner.close()  # a result is not complete if that update failed
             summary = meter.summary([Update(b - calls, s - calls) for b, s in mine])
+            if settings.fps:  # the time that the first batch took to arrive
+                summary["seconds"] += meter.ends[0] / settings.fps
             calls += count
             meters.append(meter)
             domains.append({"name": segment.name, "adapted": segment.adapt, **summary})
             result = summarize(experiment, meters, domains) | comparisons
+            if predictions:
+                write_predictions(predictions, experiment, meters)
             if save:
                 save(result)
     return result
@@ -154,8 +159,6 @@ def summarize(experiment: Experiment, meters: list[Meter], domains: list[Result]
 
 def write_predictions(path: str, experiment: Experiment, meters: list[Meter]) -> None:
     """One row an image, with class names where there are any and class numbers otherwise."""
-    if not meters:  # no domain finished: leave any earlier file alone
-        return
     dataset = experiment.dataset
     numbered = dataset.classes == list(map(str, range(len(dataset.classes))))
     names = {} if numbered else dict(enumerate(map(results.as_text, dataset.classes)))

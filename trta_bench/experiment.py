@@ -1,6 +1,5 @@
 """From settings to the data and the method of one run, with every default filled in."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,8 @@ from torch import Tensor
 
 from . import corruptions, data, demo, machine, methods, models
 from .settings import Settings
+
+ALONE = "or go without a reference: --method tent, or --ref-mode history"
 
 
 @dataclass
@@ -72,41 +73,52 @@ def prepare(settings: Settings) -> Experiment:
     methods.check(settings)
     settings = with_defaults(settings)
     entry, _ = methods.parse(settings.method)
-    size = models.image_size(str(settings.base))
-    roles = ["base", "ref"] if methods.needs_reference(settings) else ["base"]
-    for role in roles:
-        name = getattr(settings, role)
-        if (wanted := models.image_size(name)) != size and models.config(name)["fixed_input_size"]:
-            raise ValueError(
-                f"{settings.base} takes images of {size} pixels and {settings.ref} only of"
-                f" {wanted}: choose another --ref, or --ref-mode history"
-            )
+    size = input_size(settings)
     dataset = load_data(settings, size)
     options: Any = {"limit": settings.limit, "keep_order": settings.order is not None}
     segments = data.plan(dataset, settings.protocol, seed=settings.seed, **options)
     source = SourceImages(settings, dataset.classes, size) if entry.takes("source") else None
 
     loaded = {}
-    for role in roles:
+    for role in methods.roles(settings):
         if settings.dataset == "demo":
             model, settings = demo.load_model(settings, role)
         else:
             model = models.load(getattr(settings, role), getattr(settings, f"{role}_weights"))
         loaded[role] = fitted(model, getattr(settings, role), dataset, settings)
-    alone = settings.batch_size == 1 and not settings.adapt_batch and settings.method != "source"
-    if alone and any(isinstance(m, torch.nn.BatchNorm2d) for m in loaded["base"].modules()):
-        print(
-            "One image's BatchNorm statistics ruin accuracy: try --adapt-batch 64", file=sys.stderr
-        )
     experiment = Experiment(settings, dataset, segments, loaded["base"], loaded.get("ref"), source)
+    rates: Any = {"lr": None, "ref_lr": None}  # one that nothing uses is not recorded
     if entry.takes("optimizer"):
         lr = methods.default_lr(settings, str(settings.base))
         if settings.dataset == "demo" and not entry.baseline:
             lr = demo.learning_rate(lr, experiment.weights()["base"])
-        settings = replace(settings, lr=lr if settings.lr is None else settings.lr)
-    if "ref" in roles and settings.ref_mode == "adapt" and settings.ref_lr is None:
-        settings = replace(settings, ref_lr=methods.default_lr(settings, settings.ref))
-    return replace(experiment, settings=settings)
+        rates["lr"] = lr if settings.lr is None else settings.lr
+    if "ref" in loaded and settings.ref_mode == "adapt":
+        ref_lr = methods.default_lr(settings, settings.ref)
+        rates["ref_lr"] = ref_lr if settings.ref_lr is None else settings.ref_lr
+    return replace(experiment, settings=replace(settings, **rates))
+
+
+def input_size(settings: Settings) -> int:
+    """The side of the stream's images, which every model of the run must accept."""
+    size = 32 if settings.dataset == "cifar100-c" else models.image_size(str(settings.base))
+    for role in methods.roles(settings):
+        name = getattr(settings, role)
+        if (wanted := models.image_size(name)) != size and models.config(name)["fixed_input_size"]:
+            remedy = "another --base" if role == "base" else f"another --ref, {ALONE}"
+            raise ValueError(f"{name} takes images of {wanted} pixels, not {size}: choose {remedy}")
+    return size
+
+
+def doubts(experiment: Experiment, method: Any) -> Iterator[str]:
+    """Settings that are allowed, but seldom meant."""
+    settings, layers = experiment.settings, experiment.base.modules()
+    alone = settings.batch_size == 1 and not settings.adapt_batch
+    if alone and any(hasattr(layer, "source_mean") for layer in layers):
+        yield "one image's BatchNorm statistics ruin accuracy: try --adapt-batch 64"
+    classes = experiment.base.num_classes
+    if getattr(getattr(method, "host", method), "d_margin", 1) < (least := classes**-0.5):
+        yield f"with {classes} classes few samples will pass: --set d_margin above {least:.2f}"
 
 
 def with_defaults(settings: Settings) -> Settings:
@@ -152,6 +164,7 @@ def fitted(model: Any, name: str, dataset: data.Dataset, settings: Settings) -> 
             f"{name} predicts {model.num_classes} classes, but the data has {len(dataset.classes)}"
             f" ({dataset.classes[0]!r} to {dataset.classes[-1]!r}): give matching weights with"
             " --base-weights and --ref-weights, or all of the model's class names with --classes"
+            + (f", {ALONE}" if name != settings.base else "")
         )
     normalize = not settings.no_normalize or name == "resnext29"  # that one always did it itself
     return models.deploy(

@@ -1,6 +1,7 @@
 """Building a method by name. To add one, write its file and give it a line in `METHODS`."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -110,9 +111,11 @@ def parse(name: str) -> tuple[Entry, Any]:
     return entry, PLUGINS[plugin]
 
 
-def needs_reference(settings: Settings) -> bool:
+def roles(settings: Settings) -> list[str]:
+    """The settings that name a model which this method needs."""
     entry, plugin = parse(settings.method)
-    return bool(plugin or entry.takes("reference")) and settings.ref_mode != "history"
+    guided = (plugin or entry.takes("reference")) and settings.ref_mode != "history"
+    return ["base", "ref"] if guided else ["base"]
 
 
 def recipe(settings: Settings) -> Recipe:
@@ -164,6 +167,8 @@ def split_options(settings: Settings) -> list[dict[str, Any]]:
         if type(value) not in kinds and not (type(value) is int and float in kinds):
             wanted = " or ".join(sorted(kind.__name__ for kind in kinds))
             raise ValueError(f"--set {name} must be of type {wanted}, not {value!r}")
+        if type(value) is float and not math.isfinite(value):
+            raise ValueError(f"--set {name} must be finite, not {value}")
         target[name.removeprefix("augr.")] = value
     if entry.takes("seed"):
         own.setdefault("seed", settings.seed)
@@ -186,9 +191,10 @@ def build(settings: Settings, base: Any, reference: Any = None, source: Any = No
         return [model, optimizer(params, lr=lr)]
 
     adapts = settings.ref_mode == "adapt"
-    teacher = prepare(reference, settings.ref_lr if adapts else None) if reference else ["history"]
-    arguments = prepare(base, settings.lr) + (teacher if entry.takes("reference") else [])
+    ref_lr = settings.ref_lr if adapts else None
     try:
+        teacher = prepare(reference, ref_lr) if reference else ["history"]
+        arguments = prepare(base, settings.lr) + (teacher if entry.takes("reference") else [])
         method = entry.cls(*arguments, *([source] if entry.takes("source") else []), **options)
         if plugin and entry.takes("reference"):
             method = plugin(method, **plugin_options)

@@ -16,10 +16,19 @@ NOT_TEXT = re.compile(
 )
 
 
+def writable(path: str | Path) -> Path:
+    """The file that `path` leads to, if it may be replaced: not a folder, a device or a pipe."""
+    path = Path(path).resolve()
+    folder = next(parent for parent in (*path.parents, path) if parent.exists())
+    if path.exists() and not path.is_file() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ValueError(f"cannot write {path}: name an ordinary file in a writable folder")
+    return path
+
+
 @contextmanager
 def replacing(path: str | Path) -> Iterator[TextIO]:
     """A text file that takes the place of `path` only once it is complete."""
-    path = Path(path)
+    path = writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:

@@ -1,7 +1,6 @@
 """Adapt one model on one stream. With no data set named, runs a short demonstration."""
 
 import argparse
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,16 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     settings = Settings.from_dict(given_flags(args))
-    outputs = [Path(name).resolve() for name in (args.out, args.predictions) if name]
+    outputs = [results.writable(name) for name in (args.out, args.predictions) if name]
     inputs = (settings.base_weights, settings.ref_weights, settings.subset, settings.classes)
     for path in outputs:  # now, rather than after hours of work
         if [*outputs, *(Path(name).resolve() for name in inputs if name)].count(path) > 1:
             raise ValueError(
                 f"{path} is named twice, and would be overwritten: choose another file"
             )
-        folder = next(parent for parent in path.parents if parent.exists())
-        if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise ValueError(f"cannot write {path}: name a file in a writable folder")
     from . import evaluate, machine  # slow to import
 
     machine.keep_freed_memory()

@@ -23,6 +23,7 @@ def main(args: argparse.Namespace) -> int:
     settings = Settings.from_dict({"batch_size": 8} | given_flags(args))
     if args.rounds < 1 or not 0 < args.seconds <= 3600:
         raise ValueError("--rounds must be at least 1, and --seconds above 0 and at most 3600")
+    out = args.out and results.writable(args.out)
     from . import experiment, methods, timing  # slow to import
 
     methods.check(replace(settings, delay=1))
@@ -30,10 +31,13 @@ def main(args: argparse.Namespace) -> int:
     if entry.takes("source") or not entry.learns:
         raise ValueError(f"{settings.method} cannot be timed on random data: try --method tent")
     settings = replace(experiment.with_defaults(settings), delay=None)
+    experiment.input_size(settings)
+    if entry.takes("d_margin"):  # random weights are never confident, and nothing would be learned
+        settings = replace(settings, set={"e_margin": 10.0, "d_margin": 2.0} | settings.set)
     figures = timing.measure(settings, args.rounds, args.seconds, not args.default_allocator)
     print(describe(figures))
-    if args.out:
-        results.write(args.out, figures)
+    if out:
+        results.write(out, figures)
     return 0
 
 

@@ -46,7 +46,6 @@ class Trial:
 
 
 def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) -> dict[str, Any]:
-    models.config(str(settings.base)), models.config(settings.ref)  # refuse unknown names now
     official, tuned = Build(False, False, "fp32"), Build(keep_memory, True, settings.precision)
     steps = {"official style: float32, NCHW, default malloc": official}
     if keep_memory:
@@ -147,10 +146,10 @@ def set_up(settings: Settings, build: Build, adapts: bool) -> None:
     torch.manual_seed(0)
     device, base = torch.device(settings.device), str(settings.base)
     settings = replace(settings, precision=build.precision, lr=1e-5, ref_lr=1e-5)
-    if not adapts and methods.needs_reference(settings):  # it would count as peak memory
+    if not adapts and "ref" in methods.roles(settings):  # it would count as peak memory
         settings = replace(settings, method="tent", set={})
     layout = torch.channels_last if build.channels_last else torch.contiguous_format
-    names = [base, settings.ref] if methods.needs_reference(settings) else [base]
+    names = [getattr(settings, role) for role in methods.roles(settings)]
     networks = [
         models.deploy(models.build(n), device, build.precision, layout=layout) for n in names
     ]
