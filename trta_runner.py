@@ -247,7 +247,7 @@ class TRTA:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Finish the update in progress, then learn from nothing. Any thread may keep predicting."""
+        """Finish the update in progress, then learn nothing. Any thread may keep predicting."""
         self._pauses.append(None)
         try:
             with self._starting:

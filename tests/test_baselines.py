@@ -261,3 +261,19 @@ def test_foa_only_predicts_a_single_image():
     method(X)
     assert torch.equal(method(Y[:1]), method.model(Y[:1]))
     assert len(method.history) == 1
+
+
+def test_rotta_recomputes_blocks_without_changing_the_result(monkeypatch):
+    def play():
+        model = fixture.resnet(0)
+        model.layer1 = torch.nn.Sequential(model.layer1)  # a stage of one block
+        passes = []
+        model.layer1[0].conv.register_forward_hook(lambda *_: passes.append(1))
+        method = build_rotta(model)
+        logits = [method(x) for x in fixture.batches(0, 2)]
+        return len(passes), torch.cat(logits), model.layer1[0].bn.running_var
+
+    recomputed = play()
+    monkeypatch.setattr(rotta, "recomputing", contextlib.nullcontext)
+    plain = play()
+    assert recomputed[0] > plain[0] and all(map(torch.equal, recomputed[1:], plain[1:]))

@@ -21,7 +21,8 @@ Departures from it:
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -30,6 +31,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 from torchvision.transforms.v2 import functional as vision
 
 __all__ = ["RoTTA", "collect_params", "configure_model"]
@@ -121,30 +123,38 @@ class RoTTA(nn.Module):
     def adapt(self, device: torch.device) -> None:
         images = torch.stack([entry.image.to(device) for entry in self.memory])
         ages = torch.tensor([self.seen - entry.born for entry in self.memory], device=device)
-        with torch.no_grad():
-            target = self.robust_pass(self.model, images)
-        losses = soft_cross_entropy(target, self.robust_pass(self.student, self.view(images)))
-        if backward(((-ages / self.memory_size).sigmoid() * losses).mean(), self.optimizer):
+        with torch.no_grad(), self.robust_pass(self.model):
+            target = self.model(images).float()
+        with self.robust_pass(self.student), recomputing(self.student):
+            losses = soft_cross_entropy(target, self.student(self.view(images)).float())
+            finite = backward(
+                ((-ages / self.memory_size).sigmoid() * losses).mean(), self.optimizer
+            )
+        if finite:
             self.optimizer.step()
             follow(self.model, self.student, self.teacher_momentum)
         self.optimizer.zero_grad()
 
-    def robust_pass(self, network: nn.Module, x: Tensor) -> Tensor:
-        """Logits from a pass that moves the network's statistics toward those of `x`."""
+    @contextmanager
+    def robust_pass(self, network: nn.Module) -> Iterator[None]:
+        """A pass in this block moves the network's statistics toward its input's, just once."""
         layers = estimating_layers(network).values()
         try:
             for layer in layers:
-                layer.estimate = partial(self.robust_statistics, layer)
-            return network(x).float()
+                before = layer.running_mean.clone(), layer.running_var.clone()
+                layer.estimate = partial(self.robust_statistics, layer, *before)
+            yield
         finally:
             for layer in layers:
                 layer.estimate = None
 
-    def robust_statistics(self, layer: "EstimatingBN", x: Tensor) -> tuple[Tensor, Tensor]:
+    def robust_statistics(
+        self, layer: "EstimatingBN", old_mean: Tensor, old_var: Tensor, x: Tensor
+    ) -> tuple[Tensor, Tensor]:
         rate = self.statistics_rate
         var, mean = torch.var_mean(x, (0, 2, 3), correction=0)
-        mean = (1 - rate) * layer.running_mean + rate * mean
-        var = (1 - rate) * layer.running_var + rate * var
+        mean = (1 - rate) * old_mean + rate * mean
+        var = (1 - rate) * old_var + rate * var
         layer.running_mean.copy_(mean.detach().where(var.isfinite(), layer.running_mean))
         layer.running_var.copy_(var.detach().where(var.isfinite(), layer.running_var))
         return mean, var
@@ -205,6 +215,20 @@ class EstimatingBN(nn.BatchNorm2d):
         scale = weight * (var + self.eps).rsqrt()
         shift = bias - mean * scale
         return self.act(torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype))
+
+
+@contextmanager
+def recomputing(network: nn.Module) -> Iterator[None]:
+    """Recompute each stage's blocks during backward: 64 images' activations take 6 GB otherwise."""
+    stages = [stage for stage in network.children() if isinstance(stage, nn.Sequential)]
+    blocks = {block for stage in stages for block in stage if list(block.children())}
+    try:
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
 
 
 def soft_cross_entropy(target: Tensor, logits: Tensor) -> Tensor:
