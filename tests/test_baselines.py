@@ -1,5 +1,6 @@
 """What the golden traces of the comparison methods cannot show."""
 
+import contextlib
 import io
 import sys
 from copy import deepcopy
@@ -269,7 +270,7 @@ def test_rotta_recomputes_blocks_without_changing_the_result(monkeypatch):
         model.layer1 = torch.nn.Sequential(model.layer1)  # a stage of one block
         passes = []
         model.layer1[0].conv.register_forward_hook(lambda *_: passes.append(1))
-        method = build_rotta(model)
+        method = BASELINES["rotta"](model)
         logits = [method(x) for x in fixture.batches(0, 2)]
         return len(passes), torch.cat(logits), model.layer1[0].bn.running_var
 

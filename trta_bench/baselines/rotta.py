@@ -127,9 +127,8 @@ class RoTTA(nn.Module):
             target = self.model(images).float()
         with self.robust_pass(self.student), recomputing(self.student):
             losses = soft_cross_entropy(target, self.student(self.view(images)).float())
-            finite = backward(
-                ((-ages / self.memory_size).sigmoid() * losses).mean(), self.optimizer
-            )
+            timeliness = (-ages / self.memory_size).sigmoid()
+            finite = backward((timeliness * losses).mean(), self.optimizer)
         if finite:
             self.optimizer.step()
             follow(self.model, self.student, self.teacher_momentum)
