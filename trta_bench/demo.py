@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from . import data, models
 from .settings import Settings
 
-BATCH_SIZE = 16
-IMAGES = {"slow": 768, "fast": 2048}  # slow: float32 on a CPU
+BATCH_SIZE = 20  # one crop of each photo
+CPU_IMAGES, GPU_IMAGES = {"fp32": 640, "bf16": 1000}, 4000
 PIXELATE = (0.6, 0.5, 0.4, 0.3, 0.25)  # scale, by severity
 # Some mirrors of the hub lack the papers' weights. Only the demo may use others.
 STAND_INS = {
@@ -53,8 +53,8 @@ def dataset(settings: Settings, size: int) -> data.Dataset:
     )
     if not paths:
         raise ImportError('the demo takes its photos from foolbox: pip install ".[demo]"')
-    slow = settings.device == "cpu" and settings.precision == "fp32"
-    count = settings.limit or IMAGES["slow" if slow else "fast"]
+    usual = CPU_IMAGES[settings.precision] if settings.device == "cpu" else GPU_IMAGES
+    count = settings.limit or usual
     return data.Dataset([Crops(paths, count, size, settings.severity, settings.seed)], data.wnids())
 
 
@@ -75,4 +75,4 @@ def load_model(settings: Settings, role: str) -> tuple[Any, Settings]:
 
 def learning_rate(paper: float, weights: str) -> float:
     """A handful of updates must show, and timm's a1 weights want ten times the step of others."""
-    return paper * (40 if ".a1_" in weights else 4)
+    return paper * (20 if ".a1_" in weights else 2)

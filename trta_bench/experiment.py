@@ -77,6 +77,8 @@ def prepare(settings: Settings) -> Experiment:
     dataset = load_data(settings, size)
     options: Any = {"limit": settings.limit, "keep_order": settings.order is not None}
     segments = data.plan(dataset, settings.protocol, seed=settings.seed, **options)
+    if settings.dataset == "demo" and settings.protocol != "label-shift":
+        segments[0].index.sort()  # the photos take turns: shuffled, a few updates are mostly luck
     source = SourceImages(settings, dataset.classes, size) if entry.takes("source") else None
 
     loaded = {}
