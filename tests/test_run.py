@@ -286,12 +286,12 @@ def test_only_the_demo_uses_stand_in_weights(trta, partial_hub):
     assert "foolbox" not in sys.modules
 
 
-def test_each_batch_of_the_demo_holds_every_photo(trta, partial_hub, tmp_path):
-    flags = "--base", "resnet50", "--base-weights", "", "--limit", 2 * demo.BATCH_SIZE
+def test_the_demos_photos_take_turns(trta, partial_hub, tmp_path):
+    flags = "--base", "resnet50", "--base-weights", "", "--limit", 40
     trta(*flags, "--predictions", tmp_path / "p.csv", dataset=None)
     with open(tmp_path / "p.csv", encoding="utf-8-sig") as file:
         photos = [row["file"] for row in csv.DictReader(file)]
-    assert len(set(photos[: demo.BATCH_SIZE])) == len(set(photos[demo.BATCH_SIZE :])) == 20
+    assert len(set(photos[:20])) == 20 and photos[:20] == photos[20:]
 
 
 def test_the_demo_names_its_missing_extra(trta, monkeypatch):

@@ -12,8 +12,6 @@ from PIL import Image, ImageOps
 from . import data, models
 from .settings import Settings
 
-BATCH_SIZE = 20  # one crop of each photo
-CPU_IMAGES, GPU_IMAGES = {"fp32": 640, "bf16": 1000}, 4000
 PIXELATE = (0.6, 0.5, 0.4, 0.3, 0.25)  # scale, by severity
 # Some mirrors of the hub lack the papers' weights. Only the demo may use others.
 STAND_INS = {
@@ -42,6 +40,13 @@ class Crops(data.Domain):
         return np.asarray(ImageOps.mirror(crop) if mirror < 0.5 else crop)
 
 
+def shape(settings: Settings) -> tuple[int, int]:
+    """The batch size and images that give several updates within 3 minutes and 6 GB on 2 cores."""
+    if settings.device != "cpu":
+        return 20, 4000
+    return (20, 1000) if settings.precision == "bf16" else (10, 640)
+
+
 def dataset(settings: Settings, size: int) -> data.Dataset:
     for name in ("data_root", "corruption", "subset", "classes", "order"):
         if getattr(settings, name) not in (None, []):
@@ -53,8 +58,7 @@ def dataset(settings: Settings, size: int) -> data.Dataset:
     )
     if not paths:
         raise ImportError('the demo takes its photos from foolbox: pip install ".[demo]"')
-    usual = CPU_IMAGES[settings.precision] if settings.device == "cpu" else GPU_IMAGES
-    count = settings.limit or usual
+    count = settings.limit or shape(settings)[1]
     return data.Dataset([Crops(paths, count, size, settings.severity, settings.seed)], data.wnids())
 
 

@@ -125,14 +125,15 @@ def doubts(experiment: Experiment, method: Any) -> Iterator[str]:
 
 def with_defaults(settings: Settings) -> Settings:
     device = machine.choose_device(settings.device)
+    precision = machine.choose_precision(settings.precision, device)
+    settings = replace(settings, device=str(device), precision=precision)
+    usual_batch = demo.shape(settings)[0] if settings.dataset == "demo" else 64
     live = settings.fps or settings.adapt_batch or not methods.parse(settings.method)[0].baseline
     return replace(
         settings,
         base=settings.base or ("resnext29" if settings.dataset == "cifar100-c" else "resnet50"),
-        batch_size=settings.batch_size or (demo.BATCH_SIZE if settings.dataset == "demo" else 64),
+        batch_size=settings.batch_size or usual_batch,
         delay=0 if settings.delay is None and not live else settings.delay,
-        device=str(device),
-        precision=machine.choose_precision(settings.precision, device),
         workers=machine.choose_workers(device) if settings.workers is None else settings.workers,
     )
 

@@ -46,7 +46,7 @@ class Settings:
     protocol: str = flag(str, "reset", "how domains make a stream", choices=PROTOCOLS)
     delay: int | None = flag(int, None, "batches that an update takes; 0 adapts in line", low=0)
     fps: float | None = flag(float, None, "images arrive at this many a second", low=0.001)
-    batch_size: int | None = flag(int, None, "images served at once (64; demo 16, speed 8)", low=1)
+    batch_size: int | None = flag(int, None, "images at once (64; demo 10 or 20, speed 8)", low=1)
     adapt_batch: int | None = flag(int, None, "gather this many images for an update", low=2)
     lr: float | None = flag(float, None, "learning rate (default: the papers')", low=0)
     ref_lr: float | None = flag(float, None, "the reference's learning rate", low=0)
