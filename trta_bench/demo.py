@@ -44,7 +44,7 @@ def shape(settings: Settings) -> tuple[int, int]:
     """The batch size and images that give several updates within 3 minutes and 6 GB on 2 cores."""
     if settings.device != "cpu":
         return 20, 4000
-    return (20, 1000) if settings.precision == "bf16" else (10, 640)
+    return (20, 1000) if settings.precision == "bf16" else (10, 550)
 
 
 def dataset(settings: Settings, size: int) -> data.Dataset:
