@@ -43,6 +43,13 @@ def follow(recorded, batches, call, model=None, reference=None, logit_tolerance=
             np.testing.assert_allclose(found[key], recorded[key][t], 0, atol, err_msg=where)
 
 
+def steady(network):
+    """In float64, for methods that rank classes. In call 4 of augr_bn two logits are 4e-6 apart,
+    and float32 kernels order them differently from one processor or thread count to the next."""
+    network.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    return network.double()
+
+
 @pytest.mark.parametrize("case", HOSTED)
 def test_golden_single_model(case, trace, seed):
     name, lr, options = HOSTED[case]
@@ -82,8 +89,8 @@ def test_golden_cema(case, network, steps, lr, d, size, capacity, start, trace, 
 
 @pytest.mark.parametrize("case", ["augr_bn", "augr_twin", "augr_frozen"])
 def test_golden_augr(case, trace, seed):
-    model = fixture.resnet(seed)
-    reference = fixture.resnet(seed) if case == "augr_twin" else fixture.vit(seed + 100)
+    model = steady(fixture.resnet(seed))
+    reference = steady(fixture.resnet(seed) if case == "augr_twin" else fixture.vit(seed + 100))
     teacher = [reference] if case == "augr_frozen" else prepared(augr, reference, 0.0002)
     method = augr.AUGR(*prepared(augr, model, 0.001), *teacher)
     follow(trace(case), fixture.batches(seed), method, model, reference)
@@ -98,7 +105,8 @@ def test_golden_augr(case, trace, seed):
     ],
 )
 def test_golden_combination(case, wrapper, lr, ref_lr, trace, seed):
-    name, model, reference = case.split("_")[0], fixture.resnet(seed), fixture.vit(seed + 100)
+    name = case.split("_")[0]
+    model, reference = steady(fixture.resnet(seed)), steady(fixture.vit(seed + 100))
     method = wrapper(host(name, model, lr), host(name, reference, ref_lr))
     follow(trace(case), fixture.batches(seed), method, model, reference)
 
