@@ -20,6 +20,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -482,7 +483,8 @@ def label_folder(
         return names, label_files(files, names, among, root)
     remedy = "give the model's class names, in order, with --classes"
     if any(re.fullmatch(r"[nN]\d{8}", folder) for folder in used):
-        return wnids(), label_files(files, wnids(), f"ImageNet's classes: {remedy}", root)
+        names = list(wnids())
+        return names, label_files(files, names, f"ImageNet's classes: {remedy}", root)
     names = [path.name for path in entries(root) if path.is_dir()]
     if empty := [name for name in names if name not in used and not any(walk(root / name))]:
         raise ValueError(f"{root} has folders without images ({few(empty)}): remove, or {remedy}")
@@ -548,11 +550,12 @@ def walk(folder: PathLike, prefix: str = "", parents: tuple[str, ...] = ()) -> I
         yield from walk(os.path.join(folder, name), f"{prefix}{name}/", (*parents, real))
 
 
-def wnids() -> list[str]:
+@cache
+def wnids() -> tuple[str, ...]:
     """ImageNet's 1,000 class folders, by label."""
     from timm.data import ImageNetInfo  # slow to import
 
-    return ImageNetInfo("imagenet-1k").label_names()
+    return tuple(ImageNetInfo("imagenet-1k").label_names())
 
 
 def entries(folder: Path) -> list[Path]:

@@ -89,7 +89,7 @@ def test_predictions_neither_wait_for_an_update_nor_see_half_of_it(priority):
 @pytest.mark.parametrize("priority", ["shared", "server"])
 def test_a_thousand_randomly_timed_hand_overs_replay_exactly(priority):
     def nap(rng=random.Random(0)):  # noqa: B008
-        time.sleep(rng.choice([0, 0, 0.0002, 0.001]))
+        time.sleep(rng.choice([0, 0.0002, 0.002, 0.008]))
 
     generator, batches, served = torch.Generator().manual_seed(0), [], []
     with TRTA(tiny_tent(delay=nap), priority=priority) as runner:

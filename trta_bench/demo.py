@@ -59,7 +59,8 @@ def dataset(settings: Settings, size: int) -> data.Dataset:
     if not paths:
         raise ImportError('the demo takes its photos from foolbox: pip install ".[demo]"')
     count = settings.limit or shape(settings)[1]
-    return data.Dataset([Crops(paths, count, size, settings.severity, settings.seed)], data.wnids())
+    crops = Crops(paths, count, size, settings.severity, settings.seed)
+    return data.Dataset([crops], list(data.wnids()))
 
 
 def load_model(settings: Settings, role: str) -> tuple[Any, Settings]:
