@@ -483,8 +483,7 @@ def label_folder(
         return names, label_files(files, names, among, root)
     remedy = "give the model's class names, in order, with --classes"
     if any(re.fullmatch(r"[nN]\d{8}", folder) for folder in used):
-        names = list(wnids())
-        return names, label_files(files, names, f"ImageNet's classes: {remedy}", root)
+        return wnids(), label_files(files, wnids(), f"ImageNet's classes: {remedy}", root)
     names = [path.name for path in entries(root) if path.is_dir()]
     if empty := [name for name in names if name not in used and not any(walk(root / name))]:
         raise ValueError(f"{root} has folders without images ({few(empty)}): remove, or {remedy}")
@@ -550,12 +549,16 @@ def walk(folder: PathLike, prefix: str = "", parents: tuple[str, ...] = ()) -> I
         yield from walk(os.path.join(folder, name), f"{prefix}{name}/", (*parents, real))
 
 
-@cache
-def wnids() -> tuple[str, ...]:
+def wnids() -> list[str]:
     """ImageNet's 1,000 class folders, by label."""
+    return list(imagenet_info().label_names())  # a copy, which the caller may change
+
+
+@cache
+def imagenet_info() -> Any:
     from timm.data import ImageNetInfo  # slow to import
 
-    return tuple(ImageNetInfo("imagenet-1k").label_names())
+    return ImageNetInfo("imagenet-1k")
 
 
 def entries(folder: Path) -> list[Path]:

@@ -271,6 +271,12 @@ def test_class_folders_are_numbered_as_imagefolder_does(tmp_path):
     assert found == reference.samples
 
 
+def test_wnids_is_a_list_that_the_caller_may_change():
+    data.wnids().clear()
+    assert len(data.wnids()) == 1000
+    assert data.wnids()[:2] == ["n01440764", "n01443537"]
+
+
 def test_wnid_folders_get_imagenet_labels_unless_a_list_is_given(tmp_path):
     root = trees.class_folders(tmp_path, trees.WNIDS, per_class=1)
     assert only(root).labels.tolist() == [1, 4, 988]

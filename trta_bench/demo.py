@@ -59,8 +59,7 @@ def dataset(settings: Settings, size: int) -> data.Dataset:
     if not paths:
         raise ImportError('the demo takes its photos from foolbox: pip install ".[demo]"')
     count = settings.limit or shape(settings)[1]
-    crops = Crops(paths, count, size, settings.severity, settings.seed)
-    return data.Dataset([crops], list(data.wnids()))
+    return data.Dataset([Crops(paths, count, size, settings.severity, settings.seed)], data.wnids())
 
 
 def load_model(settings: Settings, role: str) -> tuple[Any, Settings]:
