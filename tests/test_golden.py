@@ -105,8 +105,9 @@ def test_golden_augr(case, trace, seed):
     ],
 )
 def test_golden_combination(case, wrapper, lr, ref_lr, trace, seed):
-    name = case.split("_")[0]
-    model, reference = steady(fixture.resnet(seed)), steady(fixture.vit(seed + 100))
+    name, model, reference = case.split("_")[0], fixture.resnet(seed), fixture.vit(seed + 100)
+    if wrapper is augr.Plugin:  # KD ranks nothing, so it stays in float32
+        model, reference = steady(model), steady(reference)
     method = wrapper(host(name, model, lr), host(name, reference, ref_lr))
     follow(trace(case), fixture.batches(seed), method, model, reference)
 
