@@ -9,7 +9,7 @@ import trees
 from PIL import Image
 
 import data
-from trta_bench.corruptions import generate
+from trta_bench.run.corruptions import generate
 
 imagecorruptions = pytest.importorskip("imagecorruptions")
 

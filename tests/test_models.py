@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
-from trta_bench import checkpoints, machine, methods, models
+from trta_bench import machine, methods, models
+from trta_bench.models import checkpoints
 from trta_bench.settings import Settings
 
 CPU = torch.device("cpu")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from trta_bench import data, models, preset, runs
+from trta_bench import data, models
+from trta_bench.sweep import preset, runs
 
 PAPERS = [name for name in preset.names() if name.startswith(("trta-", "lpr-"))]
 

@@ -12,8 +12,10 @@ import pytest
 from PIL import Image
 
 import trta_bench
-from trta_bench import cli, plots, preset, results, runs, summary
+from trta_bench import cli, results
+from trta_bench.report import plots, summary
 from trta_bench.settings import Settings
+from trta_bench.sweep import preset, runs
 
 PRESET = """
 [settings]
@@ -253,8 +255,8 @@ def test_a_damaged_curve_costs_only_its_plot(fill, report, out):
 
 def test_tables_do_not_need_matplotlib(fill, report, out, monkeypatch):
     fill()
-    monkeypatch.delattr(trta_bench, "plots")
-    monkeypatch.delitem(sys.modules, "trta_bench.plots")
+    monkeypatch.delattr(trta_bench.report, "plots")
+    monkeypatch.delitem(sys.modules, "trta_bench.report.plots")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert 'pip install ".[plots]"' in report([], status=1)
     assert "Tent" in markdown(out)

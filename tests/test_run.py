@@ -18,7 +18,8 @@ import trees
 from timm.models.vision_transformer import VisionTransformer
 
 import data
-from trta_bench import cli, demo, evaluate, methods, metrics, models, results
+from trta_bench import cli, methods, models, results
+from trta_bench.run import demo, evaluate, metrics
 from trta_bench.settings import PROTOCOLS, Settings
 
 ROOT = Path(__file__).parents[1]
@@ -330,7 +331,7 @@ def test_the_wheel_runs_elsewhere_beside_a_users_own_data_package(home, tmp_path
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     assert not (tmp_path / "site/data.py").exists()
-    assert (tmp_path / "site/trta_bench/presets/photos.toml").exists()
+    assert (tmp_path / "site/trta_bench/sweep/presets/photos.toml").exists()
     (tmp_path / "data").mkdir()
     (tmp_path / "data/__init__.py").write_text("print('my own data')")
     script = "import sys; sys.path.insert(1, 'site'); import data, trta_bench.__main__"

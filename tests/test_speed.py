@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from trta_bench import cli, timing
+from trta_bench import cli
+from trta_bench.speed import timing
 
 
 def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch):

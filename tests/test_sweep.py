@@ -19,7 +19,9 @@ import timm
 import torch
 import trees
 
-from trta_bench import cli, data, evaluate, preset, runs, slurm, sweep
+from trta_bench import cli, data, sweep
+from trta_bench.run import evaluate
+from trta_bench.sweep import preset, runs, slurm
 
 PRESET = """
 seeds = [0, 1]

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from . import results
-from .settings import Settings, add_flags, given_flags
+from .. import results
+from ..settings import Settings, add_flags, given_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,9 @@ def main(args: argparse.Namespace) -> int:
     if args.rounds < 1 or not 0 < args.seconds <= 3600:
         raise ValueError("--rounds must be at least 1, and --seconds above 0 and at most 3600")
     out = args.out and results.writable(args.out)
-    from . import experiment, methods, timing  # slow to import
+    from .. import methods  # slow to import
+    from ..run import experiment  # slow to import
+    from . import timing  # slow to import
 
     methods.check(replace(settings, delay=1))
     entry, _ = methods.parse(settings.method)

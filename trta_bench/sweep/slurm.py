@@ -30,7 +30,7 @@ def run(
     except ImportError:
         raise ImportError('--slurm needs submitit: pip install ".[slurm]"') from None
     executor = submitit.SlurmExecutor(logs)
-    checkout = shlex.quote(str(Path(__file__).parents[1]))
+    checkout = shlex.quote(str(Path(__file__).parents[2]))
     executor.update_parameters(
         time=None,  # the partition's default, and not submitit's five minutes
         job_name=name,

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import corruptions, data, demo, machine, methods, models
-from .settings import Settings
+from .. import data, machine, methods, models
+from ..settings import Settings
+from . import corruptions, demo
 
 ALONE = "or go without a reference: --method tent, or --ref-mode history"
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from . import data, models
-from .settings import Settings
+from .. import data, models
+from ..settings import Settings
 
 PIXELATE = (0.6, 0.5, 0.4, 0.3, 0.25)  # scale, by severity
 # Some mirrors of the hub lack the papers' weights. Only the demo may use others.

@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import results, summary, tables
-from .runs import slug
+from .. import results
+from ..values import slug
+from . import summary, tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

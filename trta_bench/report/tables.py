@@ -5,8 +5,8 @@ import io
 import re
 from dataclasses import dataclass
 
-from .preset import describe, join
-from .results import as_text
+from ..results import as_text
+from ..values import describe, join
 from .summary import Cell, by_column, group
 
 BELOW, INFERRED, MISPRINT = "†", "‡", "§"

@@ -22,9 +22,9 @@ from tqdm import trange
 
 from trta_runner import TRTA
 
-from . import machine, methods, models
-from .metrics import percentiles
-from .settings import Settings
+from .. import machine, methods, models
+from ..run.metrics import percentiles
+from ..settings import Settings
 
 DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
+from ..settings import Settings, require_known
+from ..values import slug
 from .preset import (
     FILES,
     PUBLISHED,
@@ -20,7 +21,6 @@ from .preset import (
     merge,
     without,
 )
-from .settings import Settings, require_known
 
 ROBUSTBENCH_MD5 = "8de8bbba2cf05cb54190e49247375985"
 LOCAL = ("data_root", "source_images", "device", "workers")  # where a run happens, not what it is
@@ -176,7 +176,7 @@ def finish(values: Values) -> Values:
 
 
 def validate(values: Values) -> Settings:
-    from . import methods, models
+    from .. import methods, models
 
     settings = Settings.from_dict(without(values, *REMARKS))
     methods.check(settings)
@@ -204,8 +204,3 @@ def file_md5(path: str) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def slug(text: str) -> str:
-    """Text as part of a file's name."""
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:80] or "untitled"

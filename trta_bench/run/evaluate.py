@@ -18,10 +18,10 @@ from tqdm import tqdm
 import tent
 from trta_runner import TRTA, Update
 
-from . import data, machine, methods, results
+from .. import data, machine, methods, results
+from ..settings import Settings
 from .experiment import Experiment, doubts, prepare
 from .metrics import Meter, percentiles
-from .settings import Settings
 
 Result = dict[str, Any]
 

@@ -8,7 +8,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from .settings import Settings, require_known
+from ..settings import Settings, require_known
+from ..values import Values, describe, flatten, join, without
 
 FOLDER = Path(__file__).with_name("presets")
 ROBUSTBENCH = "robustbench"  # as `subset`: the 5,000 images of RobustBench's list
@@ -22,8 +23,6 @@ PUBLISHED = {"paper": float, "paper_domains": list, "paper_updates": int, "mispr
 REMARKS = {  # the keys that may stand beside run flags
     **PUBLISHED, "full_images": int, "inferred": bool, "reference_alone": bool, "skip": bool,
 }  # fmt: skip
-
-Values = dict[str, Any]
 
 
 @dataclass
@@ -154,25 +153,6 @@ def grid(axes: Values) -> dict[str, Values]:
     return points
 
 
-def join(*names: str) -> str:
-    return ", ".join(filter(None, names))
-
-
-def describe(values: Values) -> str:
-    """Settings as a short label."""
-    shown = {k: " ".join(map(str, v)) if isinstance(v, list) else v for k, v in values.items()}
-    return ", ".join(f"{key.removeprefix('set.')}={value}" for key, value in shown.items())
-
-
-def flatten(table: Values, prefix: str = "") -> Values:
-    """Dotted keys for nested tables: TOML reads an unquoted augr.top_k as one."""
-    flat: Values = {}
-    for key, value in table.items():
-        inner = isinstance(value, dict)
-        flat |= flatten(value, f"{prefix}{key}.") if inner else {prefix + key: value}
-    return flat
-
-
 def merge(*layers: Values) -> Values:
     """Later layers win. Their `set` tables add up, and `delay` and `fps` replace each other."""
     merged: Values = {"set": {}}
@@ -186,10 +166,6 @@ def merge(*layers: Values) -> Values:
 def locate(values: Values, folder: Path) -> Values:
     paths = {k: v for k, v in values.items() if k in PATHS and (k, v) != ("subset", ROBUSTBENCH)}
     return values | {k: str((folder / Path(v).expanduser()).resolve()) for k, v in paths.items()}
-
-
-def without(values: Values, *keys: str) -> Values:
-    return {key: value for key, value in values.items() if key not in keys}
 
 
 def require_type(what: str, value: Any, kind: type) -> None:

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from .preset import without
+from ..values import without
 from .summary import Cell, by_column, differing, group, label
 
 Drawing = Callable[[], Figure]

@@ -11,10 +11,11 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from . import preset, results, slurm
+from .. import results
+from ..settings import Settings, add_flags, assignment, given_flags, option
+from . import preset, slurm
 from .preset import ROBUSTBENCH, Values
 from .runs import ROBUSTBENCH_MD5, Run, digest, expand, needs_weights
-from .settings import Settings, add_flags, assignment, given_flags, option
 
 Outcomes = Iterator[tuple[Run, str | None]]  # each run as it ends, and what went wrong
 ROBUSTBENCH_URL = (
@@ -156,7 +157,8 @@ def run_on_slurm(pending: list[list[Run]], out: Path, name: str, options: Values
 
 def attempt(cells: list[Run], out: Path, progress: bool = True) -> None:
     """Do one run and save it for each of its cells, or else log what went wrong."""
-    from . import evaluate, machine
+    from .. import machine
+    from ..run import evaluate
 
     machine.keep_freed_memory()
     try:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import results
-from .preset import Values, describe, flatten, without
-from .settings import Settings
+from .. import results
+from ..settings import Settings
+from ..values import Values, describe, flatten, without
 
 T = TypeVar("T")
 STREAM = (

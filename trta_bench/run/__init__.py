@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import results
-from .settings import Settings, add_flags, given_flags
+from .. import results
+from ..settings import Settings, add_flags, given_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,8 @@ def main(args: argparse.Namespace) -> int:
             raise ValueError(
                 f"{path} is named twice, and would be overwritten: choose another file"
             )
-    from . import evaluate, machine  # slow to import
+    from .. import machine  # slow to import
+    from . import evaluate  # slow to import
 
     machine.keep_freed_memory()
     save = partial(results.write, args.out) if args.out else None

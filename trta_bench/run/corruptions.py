@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from trta_bench.data import Dataset, Domain, corruption_names
+from ..data import Dataset, Domain, corruption_names
 
 MIN_SIDE = 32  # of imagecorruptions
 OWN_GENERATOR = ("impulse_noise", "glass_blur")  # the others draw from NumPy's global one

@@ -1,0 +1,50 @@
+"""Imports inside trta_bench point one way, and released import paths lead to today's modules."""
+
+import ast
+from importlib import import_module
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import trta_bench
+
+PACKAGE = Path(trta_bench.__file__).parent
+LIGHT = {"values", "settings", "results", "userfiles", "paired"}  # these need no torch
+BUILDING = LIGHT | {"data", "machine", "models", "methods"}
+MAY_IMPORT = {
+    **dict.fromkeys(["__init__", "data", "machine", "baselines"], frozenset()),
+    **dict.fromkeys([*LIGHT, "models", "report"], LIGHT),
+    "methods": BUILDING,
+    "run": BUILDING,
+    "sweep": BUILDING | {"run"},
+    "speed": BUILDING | {"run"},
+    "cli": LIGHT | {"run", "sweep", "report", "speed"},
+    "__main__": {"cli"},
+}
+
+
+def imported(path):
+    package = ".".join(path.relative_to(PACKAGE.parent).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        names = [name.split(".") for name in imported(path)]
+        assert {n[1] for n in names if n[0] == "trta_bench"} <= {part, *MAY_IMPORT[part]}, path
+        if part in (*LIGHT, "report"):
+            assert not {n[0] for n in names} & {"torch", "timm"}, path
+
+
+@pytest.mark.parametrize(("old", "new"), trta_bench.ALIASES.items())
+def test_an_old_path_gives_the_module_itself(old, new):
+    module = import_module(f"trta_bench.{old}")
+    assert module is import_module(f"trta_bench.{new}") is getattr(trta_bench, old)
+    assert module.__spec__.name == f"trta_bench.{new}"
