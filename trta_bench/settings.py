@@ -24,9 +24,9 @@ def flag(kind: type, default: Any, help: str, **rules: Any) -> Any:
 class Settings:
     """One run. None means that the value follows from the model, the method or the data set."""
 
-    method: str = flag(str, "augr", "source, or a method file's name, optionally +kd or +augr")
+    method: str = flag(str, "augr", "source, a name or FILE.py:CLASS; optionally +kd or +augr")
     set: dict[str, Any] = flag(dict, ..., "a keyword argument of the method; augr.NAME: plug-in's")
-    base: str | None = flag(str, None, "the model that predicts: a short name or any timm name")
+    base: str | None = flag(str, None, "what predicts: a short or timm name, or FILE.py:FUNCTION")
     base_weights: str | None = flag(str, None, "safetensors or a state dict", metavar="FILE")
     ref: str = flag(str, "vit_base", "the reference model of AUGR, CEMA, +kd and +augr")
     ref_weights: str | None = flag(str, None, "safetensors or a state dict", metavar="FILE")
@@ -54,6 +54,15 @@ class Settings:
     device: str = flag(str, "auto", "auto, cpu, cuda, cuda:1, mps")
     precision: str = flag(str, "auto", "auto: bf16 where native", choices=("auto", "fp32", "bf16"))
     workers: int | None = flag(int, None, "loader processes (default: by core count)", low=0)
+    image_size: int | None = flag(int, None, "side in pixels (default: the model's own)", low=1)
+    dirichlet: float | None = flag(float, None, "correlated: mix classes with this concentration")
+    scene_length: int | None = flag(int, None, "video and fixed-camera: frames a scene (8)", low=1)
+    guard: bool = flag(bool, False, "serve the adapted model only while it seems the better one")
+    compare: bool = flag(bool, False, "also score the unadapted model and batch statistics")
+    adapt_first: int | None = flag(
+        int, None, "in each domain adapt on N images, then freeze and score the rest", low=0
+    )
+    timed: bool = flag(bool, False, "never reuse a frozen reference's logits, so times are real")
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -72,6 +81,8 @@ class Settings:
             raise ValueError("--delay removes the clock and --fps sets one: give only one of them")
         if self.delay == 0 and self.adapt_batch:
             raise ValueError("--adapt-batch cannot adapt in line: use --delay 1 instead of 0")
+        if self.guard and self.adapt_batch:
+            raise ValueError("--guard gathers its own frames: leave out --adapt-batch")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -71,6 +71,8 @@ def expand(
 
     def request(values: Values) -> Values:
         settings = without(asdict(Settings.from_dict(without(values, *REMARKS))), "workers")
+        later = list(settings)[list(settings).index("image_size") :]  # than the first release
+        settings = without(settings, *(k for k in later if settings[k] == getattr(Settings(), k)))
         return flatten(settings | {key: md5(settings[key]) for key in FILES if settings[key]})
 
     runs = []
