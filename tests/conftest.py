@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -6,13 +7,24 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--golden-dir", type=Path, default=Path(__file__).parent / "golden")
-    parser.addoption("--golden-seed", type=int, default=0, help="fixture seed of those traces")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs in two processes of one thread each, a chosen part of it in one."""
+    option = config.option
+    chosen = option.file_or_dir or option.keyword or option.usepdb
+    if getattr(option, "numprocesses", 0) is None and not (
+        chosen or hasattr(config, "workerinput")
+    ):
+        option.numprocesses, option.dist = 2, "loadfile"  # a file's fixtures are built once
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture
-def seed(request):
+def seed():
     """The fixture seed that the golden traces were recorded with."""
-    return request.config.getoption("--golden-seed")
+    return 0
 
 
 @pytest.fixture
