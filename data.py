@@ -1,6 +1,6 @@
 """Data sets for test-time adaptation, and the orders in which their images arrive.
 
-ImageNet-C, -R, -K (Sketch), -3DCC, CIFAR100-C or a folder of your own, in three steps:
+ImageNet-C, -R, -A, -K (Sketch), -3DCC, CIFAR10-C, CIFAR100-C or your own folder, in three steps:
 
     dataset = data.load("imagenet-c", "~/datasets", corruptions=["fog", "snow"], severity=5)
     segments = data.plan(dataset, "continual", seed=0)
@@ -11,6 +11,7 @@ Bad input raises ValueError or OSError with a one-line message. Needs torch, Num
 timm for its list of ImageNet classes.
 """
 
+import math
 import os
 import random
 import re
@@ -27,10 +28,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 from torch.utils.data import DataLoader
 
 __all__ = [
-    "ArrayDomain", "Batch", "Dataset", "Domain", "Segment",
+    "CIFAR", "PROTOCOLS", "SOURCES", "ArrayDomain", "Batch", "Dataset", "Domain", "Segment",
     "corruption_names", "load", "plan", "stream", "wnids",
 ]  # fmt: skip
 
@@ -40,17 +42,20 @@ EXTENSIONS = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
     ".avif", ".heic",
 )  # fmt: skip
-PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain")
+PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain", "correlated")
 SOURCES = {  # where to download each data set, and the names its folder goes by (see `plain`)
     "imagenet-c": ("https://zenodo.org/record/2235448", ["imagenetc"]),
     "imagenet-r": ("https://people.eecs.berkeley.edu/~hendrycks/imagenet-r.tar", ["imagenetr"]),
+    "imagenet-a": ("https://people.eecs.berkeley.edu/~hendrycks/imagenet-a.tar", ["imageneta"]),
     "imagenet-k": (
         "https://github.com/HaohanWang/ImageNet-Sketch",
         ["imagenetsketch", "imagenetk", "sketch"],
     ),
     "imagenet-3dcc": ("https://github.com/EPFL-VILAB/3DCommonCorruptions", ["imagenet3dcc"]),
+    "cifar10-c": ("https://zenodo.org/record/2535967", ["cifar10c"]),
     "cifar100-c": ("https://zenodo.org/record/3555552", ["cifar100c"]),
 }
+CIFAR = {"cifar10-c": 10, "cifar100-c": 100}  # classes
 ARCHIVES = {  # ImageNet-C's tar files, in the standard order; "extra" is outside the benchmark
     "noise": ["gaussian_noise", "shot_noise", "impulse_noise"],
     "blur": ["defocus_blur", "glass_blur", "motion_blur", "zoom_blur"],
@@ -67,11 +72,17 @@ CORRUPTIONS_3D = [
 ORDERS = "57913b6a8c40de2 ad05642e3c1879b e168b93c0a42d75 d46792a58e01b3c 82eb64d735ac190 " \
     "5297136bacd840e"  # fmt: skip
 ORDERS_3D = "46129b5087a3 b796a1358240 925b3a760184 b36097254a81 2064a139758b 8502ab763194"
-# Bit i is set if ImageNet class i is one of ImageNet-R's 200.
+# Bit i is set if ImageNet class i is one of the data set's 200.
 IMAGENET_R = int(
     "10b000a826ba837900000800820808040010800201109020000819410800000000102000200000000006"
     "0000202022220016088804004804000000080000008811e0c20182285200608222500011e60a0936c488"
     "8cf0293b02302a984ca40d80080188880804180f08db001424020a1b4410908080008080a4c02b56",
+    16,
+)
+IMAGENET_A = int(
+    "1d301800b48a827010020812050180404804a08a8090a01c210419612841240100008001200094201004"
+    "000f000c0042c0002008b2062120c80500140001114801406300206052130897200404100a000801c4d8"
+    "aefc24888820000040000c00000080000000000000c1801430025a0b460090c0020484a048c2a840",
     16,
 )
 
@@ -92,6 +103,8 @@ class Names(Sequence[str]):
 
 class Domain:
     """The images of one distribution. `domain[i]` is uint8 (H, W, 3); label -1 means unknown."""
+
+    severity: int | None = None  # of its corruption, if it has one
 
     def __init__(self, name: str, files: Iterable[str], labels: Any) -> None:
         self.name, self.files, self.labels = name, Names(files), np.array(labels, dtype=np.int64)
@@ -120,14 +133,19 @@ class ArrayDomain(Domain):
 
 
 class CifarDomain(ArrayDomain):
-    """One severity of a memory-mapped CIFAR-C file, which stacks all five."""
+    """One severity of a memory-mapped CIFAR-C file, which stacks all five, or the clean images."""
 
-    def __init__(self, name: str, path: Path, labels: np.ndarray, severity: int) -> None:
-        images, self.arguments = map_array(path), (name, path, labels, severity)
-        if images.shape != (len(labels), 32, 32, 3) or len(labels) % 5:
-            raise ValueError(f"{path} does not match labels.npy: {download('cifar100-c')}")
-        rows = slice((severity - 1) * len(labels) // 5, severity * len(labels) // 5)
+    def __init__(
+        self, name: str, path: Path, labels: np.ndarray, severity: int, kind: str = "cifar100-c"
+    ) -> None:
+        images, self.arguments = map_array(path, kind), (name, path, labels, severity, kind)
+        n, clean = len(labels) // 5, name == "clean"
+        if images.shape != (shape := (n if clean else 5 * n, 32, 32, 3)) or len(labels) % 5:
+            remedy = f"save the test set in the shape {shape}" if clean else download(kind)
+            raise ValueError(f"{path} does not match labels.npy: {remedy}")
+        rows = slice(n) if clean else slice((severity - 1) * n, severity * n)
         super().__init__(name, images[rows], labels[rows])
+        self.severity = None if clean else severity
 
     def __reduce__(self) -> tuple[type, tuple]:
         return CifarDomain, self.arguments  # a spawned worker maps the file, and gets no copy
@@ -142,13 +160,14 @@ class FileDomain(Domain):
         super().__init__(name, files, labels)
         self.root, self.size = root, size
         self.upright = kind == "folder"  # the benchmarks' published numbers ignore EXIF rotation
-        cropped = kind in ("imagenet-c", "imagenet-3dcc")  # their makers cut the margin off
+        cropped = kind in ("imagenet-c", "imagenet-3dcc") and name != "clean"  # by their makers
         self.short_side = size if cropped else size * 256 // 224
 
     def __getitem__(self, i: int) -> np.ndarray:
         path = os.path.join(self.root, self.files[i])
         try:
-            with Image.open(path) as image:
+            # Given the path, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
+            with open(path, "rb") as file, Image.open(file) as image:
                 if self.upright:
                     ImageOps.exif_transpose(image, in_place=True)
                 return np.asarray(fit(to_rgb(image), self.size, self.short_side))
@@ -178,9 +197,15 @@ class Segment:
     index: np.ndarray  # and which of that domain's images
     reset: bool = False  # reset the method first
     adapt: bool = True  # if not, evaluate it frozen
+    frames: int = 1  # of each scene, in a domain that holds video
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @property
+    def scenes(self) -> np.ndarray:
+        """For each position, a number that all frames of the same picture share."""
+        return self.index // self.frames
 
 
 class Batch(NamedTuple):
@@ -205,23 +230,27 @@ def load(
     """Index and check a data set, decoding nothing. `subset` and `classes` are text files."""
     require(name, [*SOURCES, "folder"], "data set")
     require(severity, range(1, 6), "severity")
-    corrupted = name in ("imagenet-c", "imagenet-3dcc", "cifar100-c")
+    corrupted = name in ("imagenet-c", "imagenet-3dcc", *CIFAR)
     if not corrupted and (corruptions or order is not None):
         raise ValueError(f"{name} has no corruptions: leave out --corruption and --order")
     if classes is not None and name != "folder":
         raise ValueError(f"{name} has its own classes: --classes is for --dataset folder")
-    if subset is not None and name == "cifar100-c":
-        raise ValueError("cifar100-c has no image files for --subset to list: use --limit")
+    if subset is not None and name in CIFAR:
+        raise ValueError(f"{name} has no image files for --subset to list: use --limit")
     root = find_root(name, Path(root).expanduser().absolute())
     folders = {root.name if name == "folder" else name: root}
+    wanted = corruption_names(name, order, corruptions) if corrupted else list(folders)
     if corrupted:
-        folders = find_corruptions(name, root, corruption_names(name, order, corruptions), severity)
-    if name == "cifar100-c":
-        return load_cifar(root, folders, severity)
+        folders = find_corruptions(name, root, [c for c in wanted if c != "clean"], severity)
+        if "clean" in wanted:
+            folders["clean"] = find_clean(name, root)
+    if name in CIFAR:
+        return load_cifar(name, root, [(c, folders[c]) for c in wanted], severity)
 
-    keep = [i for i in range(1000) if IMAGENET_R >> i & 1] if name == "imagenet-r" else None
+    mask = {"imagenet-r": IMAGENET_R, "imagenet-a": IMAGENET_A}.get(name)
+    keep = [i for i in range(1000) if mask >> i & 1] if mask else None
     listed = None if subset is None else read_list(subset)
-    domains: list[Domain] = []
+    domains: dict[str, Domain] = {}
     for domain, folder in folders.items():
         files = list(walk(folder))
         if name != "folder":
@@ -236,13 +265,15 @@ def load(
         else:
             names = [wnid for i, wnid in enumerate(wnids()) if keep is None or i in keep]
             labels = label_files(files, names, f"{name}'s classes: check --dataset", folder)
-        domains.append(FileDomain(domain, files, labels, folder, size, name))
-    if corrupted:
-        with suppress(OSError, Image.DecompressionBombError), Image.open(folder / files[0]) as one:
+        domains[domain] = FileDomain(domain, files, labels, folder, size, name)
+        if corrupted and domain != "clean":
+            domains[domain].severity, sample = severity, folder / files[0]
+    if corrupted and set(wanted) != {"clean"}:
+        with suppress(OSError, Image.DecompressionBombError), Image.open(sample) as one:
             if one.size != (224, 224):
-                message = f"{folder} has images of {one.width}x{one.height}, not the usual 224x224"
+                message = f"{sample} is {one.width}x{one.height}, not the usual 224x224"
                 warnings.warn(f"{message}: results may differ from published ones", stacklevel=2)
-    return Dataset(domains, names, labels[0] >= 0, keep, ordered=listed is not None)
+    return Dataset([domains[c] for c in wanted], names, labels[0] >= 0, keep, listed is not None)
 
 
 def corruption_names(name: str, order: int | None = None, chosen: Sequence[str] = ()) -> list[str]:
@@ -251,13 +282,15 @@ def corruption_names(name: str, order: int | None = None, chosen: Sequence[str] 
         (CORRUPTIONS_3D, ORDERS_3D) if name == "imagenet-3dcc" else (CORRUPTIONS, ORDERS)
     )
     known = known[:15] if name == "folder" else known
-    for corruption in chosen:
-        require(corruption, known, "corruption")
-        if chosen.count(corruption) > 1:
-            raise ValueError(f"the corruption {corruption} is named twice: name it once")
+    for i, corruption in enumerate(chosen):
+        require(corruption, [*known, "clean"], "corruption")
+        if i and chosen[i - 1] == corruption != "clean":
+            raise ValueError(f"the corruption {corruption} is named twice in a row: name it once")
     names = list(chosen or known[:15])
     if order is not None:
         require(order, range(6), "order")
+        if "clean" in names or len(set(names)) < len(names):
+            raise ValueError("LPR's orders have no place for clean or a repeat: leave out --order")
         ranking = [known[int(digit, 16)] for digit in orders.split()[order]] + known[15:]
         names.sort(key=ranking.index)
     return names
@@ -270,6 +303,7 @@ def plan(
     seed: int = 0,
     limit: int | None = None,
     keep_order: bool = False,
+    dirichlet: float | None = None,
 ) -> list[Segment]:
     """The order of the stream, with at most `limit` images a domain.
 
@@ -278,24 +312,31 @@ def plan(
     require(protocol, PROTOCOLS, "protocol")
     if limit is not None and limit < 1:
         raise ValueError(f"--limit must be at least 1, not {limit}")
-    if protocol == "label-shift" and not dataset.labelled:
-        raise ValueError("label-shift needs labels: put the images in one folder for each class")
+    if dirichlet is not None and not (protocol == "correlated" and 0 < dirichlet < math.inf):
+        raise ValueError("--dirichlet takes a number above 0, and only with --protocol correlated")
+    if protocol in ("label-shift", "correlated") and not dataset.labelled:
+        raise ValueError(f"{protocol} needs labels: put the images in one folder for each class")
     if protocol == "cross-domain" and len(dataset.domains) < 2:
         raise ValueError("cross-domain needs two or more domains: name them with --corruption")
     keep_order |= protocol == "continual"
     segments = []
+    names = distinct([domain.name for domain in dataset.domains])
     for number, domain in enumerate(dataset.domains):
+        # Keyed by name, so a domain's order is the same alone as among others.
+        key = b"" if keep_order else os.fsencode(domain.name)
+        generator = np.random.RandomState([seed % 2**32, *key])
         if protocol == "label-shift":
             index = label_shift(domain.labels, seed)
         elif not dataset.labelled or (keep_order and dataset.ordered):
             index = np.arange(len(domain))
-        else:  # keyed by name, so a domain's order is the same alone as among others
-            key = b"" if keep_order else os.fsencode(domain.name)
-            index = np.random.RandomState([seed % 2**32, *key]).permutation(len(domain))
+        else:
+            index = generator.permutation(len(domain))
+        if protocol == "correlated":
+            index = index[class_runs(domain.labels[index], generator, limit, dirichlet)]
         index = index[:limit]
-        reset = protocol in ("reset", "label-shift")
+        reset = protocol in ("reset", "label-shift", "correlated")
         adapt = protocol != "cross-domain" or number == 0
-        segments.append(Segment(domain.name, np.full(len(index), number), index, reset, adapt))
+        segments.append(Segment(names[number], np.full(len(index), number), index, reset, adapt))
     if protocol != "mixed":
         return segments
     # Only the turns are drawn, and each domain keeps its order: video frames stay in sequence.
@@ -304,7 +345,35 @@ def plan(
     index = np.empty_like(turns)
     for number, segment in enumerate(segments):
         index[turns == number] = segment.index
-    return [Segment("mixed", turns, index)]
+    generated = any(name.startswith("generated ") for name in names)
+    return [Segment("generated mixed" if generated else "mixed", turns, index)]
+
+
+def distinct(names: list[str]) -> list[str]:
+    """The names, with repeats numbered: clean, fog, clean (2)."""
+    counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
+    return [name if n == 1 else f"{name} ({n})" for name, n in zip(names, counts, strict=True)]
+
+
+def class_runs(
+    labels: np.ndarray, generator: np.random.RandomState, limit: int | None, dirichlet: float | None
+) -> np.ndarray:
+    """Up to `limit` positions in shuffled `labels`, sorted so that the classes arrive in runs."""
+    _, rank = np.unique(labels, return_inverse=True)
+    rank = generator.permutation(rank.max() + 1)[rank]  # the classes, in a random order
+    # 500 images of 1,000 classes would form no runs, and those of the first class only one.
+    limit = limit or len(labels)
+    enough = int(np.bincount(rank).cumsum().searchsorted(limit)) + 1
+    chosen = np.flatnonzero(rank < max(enough, min(10, math.isqrt(limit - 1) + 1)))[:limit]
+    runs = [chosen[rank[chosen] == c] for c in np.unique(rank[chosen])]
+    if dirichlet is None:
+        return np.concatenate(runs)
+    # Each class is dealt out over the stream's slots, and within a slot the classes take turns.
+    slots = min(len(runs), 100)
+    draw = np.random.default_rng(generator.randint(2**31))  # the older generator fails near 0
+    cuts = draw.dirichlet([dirichlet] * slots, len(runs)).cumsum(1)[:, :-1]
+    parts = [np.split(r, (c * len(r)).round().astype(int)) for r, c in zip(runs, cuts, strict=True)]
+    return np.concatenate([parts[c][s] for s in range(slots) for c in draw.permutation(len(runs))])
 
 
 def label_shift(labels: np.ndarray, seed: int, ratio: float = 500_000) -> np.ndarray:
@@ -390,8 +459,15 @@ def ignore_interrupts(worker: int) -> None:
 def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; use 8 or 16 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):  # deep grey, which convert() would clip at 255
+        values, tiff = np.asarray(image), getattr(image, "tag_v2", {})
+        bits = tiff.get(BITSPERSAMPLE, [16])[0]
+        if tiff and image.mode == "I":  # signed or 32-bit: an array's type, not a range in use
+            if values.min() < 0 or values.max() > 65535:
+                raise ValueError("its pixels lie outside 0 to 65,535; use 8 or 16 bits")
+            bits = 8 if values.max() < 256 else 16
+        grey = (values >> (bits - 8)).astype(np.uint8)
+        image = Image.fromarray(~grey if tiff.get(PHOTOMETRIC_INTERPRETATION) == 0 else grey)
     image.info.pop("transparency", None)  # dropped anyway, and convert() would warn
     return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -429,14 +505,14 @@ def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) ->
     paths += [q for p in paths if plain(p.name) in [*ARCHIVES, *known] for q in entries(p)]
     found: dict[str, dict[int, Path]] = {}
     for path in paths:
-        if name == "cifar100-c":
+        if name in CIFAR:
             levels = dict.fromkeys(range(1, 6), path) if path.suffix.lower() == ".npy" else {}
         else:
             levels = {s: path / str(s) for s in range(1, 6) if os.path.isdir(path / str(s))}
         if levels and plain(path.stem) in known:
             found.setdefault(known[plain(path.stem)], {}).update(levels)
-    if not found:
-        example = f"{wanted[0]}.npy" if name == "cifar100-c" else f"{wanted[0]}/{severity}"
+    if wanted and not found:
+        example = f"{wanted[0]}.npy" if name in CIFAR else f"{wanted[0]}/{severity}"
         raise ValueError(f"no {example} in {root}, {contents(root)}: {download(name)}")
     if missing := [c for c in wanted if severity not in found.get(c, {})]:
         have = ", ".join(f"{c} ({' '.join(map(str, sorted(found[c])))})" for c in found)
@@ -449,20 +525,33 @@ def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) ->
     return {c: found[c][severity] for c in wanted}
 
 
-def load_cifar(root: Path, paths: dict[str, Path], severity: int) -> Dataset:
+def find_clean(name: str, root: Path) -> Path:
+    """The uncorrupted images, which the archives lack and the user may add."""
+    file = "clean.npy" if name in CIFAR else "clean"
+    if found := [path for path in entries(root) if path.name.lower() == file]:
+        return found[0]
+    remedy = "link ImageNet's validation set, in class folders,"
+    if name in CIFAR:
+        remedy = "save the test set in its usual order, as uint8 (10000, 32, 32, 3),"
+    raise ValueError(f"{name} comes without clean images: {remedy} as {root / file}")
+
+
+def load_cifar(name: str, root: Path, paths: list[tuple[str, Path]], severity: int) -> Dataset:
     named = (path for path in entries(root) if path.name.lower() == "labels.npy")
-    labels = np.array(map_array(next(named, root / "labels.npy")))
-    if set(labels.flat) == set(range(10)):
-        raise ValueError(f"{root} has 10 classes, like CIFAR-10-C: {download('cifar100-c')}")
-    domains: list[Domain] = [CifarDomain(c, path, labels, severity) for c, path in paths.items()]
-    return Dataset(domains, [str(label) for label in range(100)], ordered=True)
+    labels = np.array(map_array(next(named, root / "labels.npy"), name))
+    if name == "cifar100-c" and set(labels.flat) == set(range(10)):
+        raise ValueError(f"{root} has 10 classes, like CIFAR-10-C: use --dataset cifar10-c")
+    if labels.max(initial=0) >= CIFAR[name]:
+        raise ValueError(f"{root} has labels up to {labels.max()}, unlike {name}: check --dataset")
+    domains: list[Domain] = [CifarDomain(c, path, labels, severity, name) for c, path in paths]
+    return Dataset(domains, [str(label) for label in range(CIFAR[name])], ordered=True)
 
 
-def map_array(path: Path) -> np.ndarray:
+def map_array(path: Path, name: str) -> np.ndarray:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except (ValueError, FileNotFoundError):
-        raise ValueError(f"{path} is missing or damaged: {download('cifar100-c')}") from None
+        raise ValueError(f"{path} is missing or damaged: {download(name)}") from None
 
 
 def label_folder(
@@ -490,6 +579,13 @@ def label_folder(
     if len(names) == 1:
         inner = root / names[0]
         raise ValueError(f"{inner} is the only class folder: use it as --data-root, or {remedy}")
+    if all(map(str.isdecimal, names)) and names != (numbered := sorted(names, key=int)):
+        if [*map(int, numbered)] != [*range(len(names))]:
+            span = f"{numbered[0]} to {numbered[-1]}, not 0 to {len(names) - 1}"
+            raise ValueError(f"the {len(names)} folders of {root} are numbered {span}: {remedy}")
+        message = f"labelling the folders of {root} by number, but ImageFolder puts 10 before 2"
+        warnings.warn(f"{message}: if the model was trained that way, {remedy}", stacklevel=3)
+        names = numbered
     return names, label_files(files, names, f"its classes: {remedy}", root)
 
 

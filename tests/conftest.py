@@ -21,6 +21,11 @@ def pytest_cmdline_main(config):
         os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TRTA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def seed():
     """The fixture seed that the golden traces were recorded with."""

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import struct
 import subprocess
 import sys
 from importlib.resources import files
@@ -43,6 +44,7 @@ def only(root, **kwargs):
         ("imagenet-3dcc", trees.imagenet_3dcc, ["fog_3d", "flash"], trees.WNIDS),
         ("imagenet-k", trees.imagenet_k, [], trees.WNIDS),
         ("imagenet-r", trees.imagenet_r, [], trees.R_LABELS),
+        ("imagenet-a", trees.imagenet_a, [], trees.A_LABELS),
     ],
 )
 def test_partial_copies_keep_their_labels_from_root_or_parent(
@@ -53,14 +55,15 @@ def test_partial_copies_keep_their_labels_from_root_or_parent(
     for domain in dataset.domains:
         assert domain.labels.tolist() == sorted([*labels.values()] * 2)
         assert [dataset.classes[y] for y in domain.labels] == [f[:9] for f in domain.files]
-    assert (dataset.keep_logits is None) == (name != "imagenet-r")
+    assert (dataset.keep_logits is None) == (name not in ("imagenet-r", "imagenet-a"))
     assert summary(data.load(name, tmp_path, corruptions=corruptions)) == summary(dataset)
 
 
-def test_imagenet_r_columns_are_timms(tmp_path):
-    expected = files("timm").joinpath("data/_info/imagenet_r_indices.txt").read_text().split()
-    keep = data.load("imagenet-r", trees.imagenet_r(tmp_path)).keep_logits
-    assert keep == [int(i) for i in expected] and sum(keep) == 86_135
+@pytest.mark.parametrize("name", ["imagenet_r", "imagenet_a"])
+def test_the_200_columns_are_timms(tmp_path, name):
+    expected = files("timm").joinpath(f"data/_info/{name}_indices.txt").read_text().split()
+    keep = data.load(name.replace("_", "-"), getattr(trees, name)(tmp_path)).keep_logits
+    assert keep == [int(i) for i in expected] and len(keep) == 200
 
 
 @pytest.mark.parametrize(
@@ -115,6 +118,59 @@ def test_colour_modes_give_the_same_picture(tmp_path):
     assert len(domain) == 10
     for i, file in enumerate(domain.files):
         assert np.array_equal(domain[i], grey.convert("RGB")), file
+
+
+def test_deep_tiffs_give_the_same_picture(tmp_path):
+    grey = trees.pixels(0)[..., 0].astype(np.int32)
+    Image.fromarray(grey).save(tmp_path / "32-bit-to-255.tif")
+    Image.fromarray(grey * 257).save(tmp_path / "32-bit-to-65535.tif", compression="tiff_lzw")
+    Image.fromarray((grey * 257).astype(">u2")).save(tmp_path / "big-endian.tif")
+    Image.fromarray(grey.astype("u2")).save(tmp_path / "signed.tif")
+    Image.fromarray((65535 - grey * 257).astype("u2")).save(tmp_path / "white-is-zero.tif")
+    a, b = (grey.ravel() << 4).reshape(-1, 2).T
+    packed = np.stack([a >> 4, b >> 8, b & 255], 1).astype("u1").tobytes()
+    Image.frombytes("I;16", (224, 224), packed.ljust(2 * grey.size)).save(tmp_path / "12-bit.tif")
+    # Pillow cannot write these three, so an entry (tag, value) of each file is replaced.
+    for name, old, new in [
+        ("signed", (284, 1), (339, 2)),
+        ("white-is-zero", (262, 1), (262, 0)),
+        ("12-bit", (258, 16), (258, 12)),
+    ]:
+        path = tmp_path / f"{name}.tif"
+        old, new = (struct.pack("<HHII", tag, 3, 1, value) for tag, value in (old, new))
+        assert old in path.read_bytes()
+        path.write_bytes(path.read_bytes().replace(old, new, 1))
+    domain = only(tmp_path)
+    assert len(domain) == 6
+    for i, file in enumerate(domain.files):
+        assert (domain[i] == grey[..., None]).all(), file
+
+
+def test_a_dark_16_bit_frame_stays_dark(tmp_path):
+    for name in "a.png", "b.tif", "c.pgm":
+        Image.fromarray(np.full((8, 8), 255, np.uint16)).save(tmp_path / name)
+    assert not any(only(tmp_path)[i].any() for i in range(3))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_format_and_mode_is_turned_upright(tmp_path, orientation):
+    grey = trees.pixels(0, (24, 16))[..., 0]
+    turned = [grey, grey[:, ::-1], grey[::-1, ::-1], grey[::-1]]
+    turned += [grey.T, np.rot90(grey), grey[::-1, ::-1].T, np.rot90(grey, -1)]
+    stored, exif = turned[orientation - 1], Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(grey).save(tmp_path / "0.png")
+    images = [Image.fromarray(stored).convert(m) for m in ["L", "P", "LA", "RGB", "RGBA", "CMYK"]]
+    for image in [*images, Image.fromarray(stored.astype(np.uint16) * 257)]:
+        for compression in "raw", "tiff_lzw":
+            path = tmp_path / f"{image.mode}-{compression}.tif"
+            image.save(path, exif=exif, compression=compression)
+        if image.mode != "CMYK":
+            image.save(tmp_path / f"{image.mode}.png", exif=exif)
+    images[3].save(tmp_path / "RGB.webp", exif=exif, lossless=True)
+    domain = only(tmp_path, size=14)
+    for i, file in enumerate(domain.files):
+        assert np.array_equal(domain[i], domain[0]), file
 
 
 def test_cmyk_jpeg_keeps_its_colours(tmp_path):
@@ -180,6 +236,45 @@ def test_cifar_with_other_labels_is_refused(tmp_path):
     assert "does not match" in refusal("cifar100-c", root, corruptions=BOTH)
 
 
+def test_cifar10_c_beside_cifar100_c(tmp_path):
+    ten, hundred = trees.cifar10_c(tmp_path), trees.cifar100_c(tmp_path)
+    dataset = data.load("cifar10-c", tmp_path, corruptions=["snow"], severity=3)
+    assert len(dataset.classes) == 10
+    assert np.array_equal(dataset.domains[0].images, np.load(ten / "snow.npy")[16:24])
+    assert np.array_equal(dataset.domains[0].labels, np.load(ten / "labels.npy")[:8])
+    assert "named like cifar100-c" in refusal("cifar10-c", hundred)
+    assert "labels up to" in refusal("cifar10-c", hundred.rename(tmp_path / "a"), corruptions=BOTH)
+    (ten / "fog.npy").write_text("<html>")
+    assert "record/2535967" in refusal("cifar10-c", ten, corruptions=BOTH)
+
+
+def test_clean_images_beside_cifar(tmp_path):
+    root, names = trees.cifar10_c(tmp_path), ["clean", "fog", "clean", "fog"]
+    assert f"as {root / 'clean.npy'}" in refusal("cifar10-c", root, corruptions=names)
+    images = np.stack([trees.pixels(i, (32, 32)) for i in range(8)])
+    np.save(root / "clean.npy", images[:5])
+    assert "(8, 32, 32, 3)" in refusal("cifar10-c", root, corruptions=names)
+    np.save(root / "clean.npy", images)
+    dataset = data.load("cifar10-c", root, corruptions=names, severity=2)
+    assert [s.name for s in data.plan(dataset, "continual")] == [*names[:2], "clean (2)", "fog (2)"]
+    assert [domain.severity for domain in dataset.domains] == [None, 2, None, 2]
+    clean, fog = dataset.domains[2:]
+    assert np.array_equal(clean.images, images) and np.array_equal(clean.labels, fog.labels)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [["clean"], ["clean", "fog", "clean"]])
+def test_clean_images_beside_imagenet_c_are_cropped_as_its_were(tmp_path, names):
+    root = trees.imagenet_c(tmp_path, per_class=1)
+    assert f"as {root / 'clean'}" in refusal("imagenet-c", root, corruptions=names)
+    (root / "clean").symlink_to(trees.imagenet_k(tmp_path))
+    domains = data.load("imagenet-c", root, corruptions=names).domains
+    expected = data.load("imagenet-k", tmp_path).domains[0]
+    assert [domain.name for domain in domains] == names
+    assert np.array_equal(domains[-1][0], expected[0]) and domains[-1].severity is None
+    assert np.array_equal(domains[-1].labels, expected.labels)
+
+
 def test_missing_data_says_what_is_there_and_where_the_rest_is(tmp_path):
     root = trees.imagenet_c(tmp_path, severities=(3, 5), per_class=1)
     message = refusal("imagenet-c", root, corruptions=["fog", "contrast"])
@@ -204,6 +299,7 @@ def test_wrong_root(tmp_path, name):
         ("cifar", {}, "choose from imagenet-c"),
         ("imagenet-c", {"corruptions": ["fog_3d"]}, "unknown corruption 'fog_3d'"),
         ("imagenet-c", {"corruptions": ["fog", "fog"]}, "twice"),
+        ("imagenet-c", {"corruptions": ["fog", "clean"], "order": 0}, "leave out --order"),
         ("imagenet-c", {"severity": 0}, "unknown severity"),
         ("imagenet-c", {"order": -1}, "unknown order"),
         ("imagenet-c", {"classes": "a.txt"}, "--classes is for"),
@@ -269,6 +365,26 @@ def test_class_folders_are_numbered_as_imagefolder_does(tmp_path):
     assert dataset.classes == reference.classes and dataset.labelled
     found = [(str(root / f), y) for f, y in zip(domain.files, domain.labels, strict=True)]
     assert found == reference.samples
+
+
+def test_folders_named_by_numbers_get_those_labels(tmp_path):
+    names = [str(i) for i in range(12)]
+    root = trees.class_folders(tmp_path, names, per_class=1, size=(8, 8))
+    with pytest.warns(UserWarning, match="by number.*--classes"):
+        dataset = data.load("folder", root)
+    (domain,) = dataset.domains
+    assert dataset.classes == names
+    assert domain.labels.tolist() == [int(file.partition("/")[0]) for file in domain.files]
+    (tmp_path / "list.txt").write_text("\n".join(sorted(names)))
+    assert only(root, classes=tmp_path / "list.txt").labels.tolist() == list(range(12))
+    shutil.rmtree(root / "0")
+    assert "numbered 1 to 11, not 0 to 10" in refusal("folder", root)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [["1", "2", "3"], ["002", "010", "100"]])
+def test_numbers_that_sort_alike_as_text_keep_their_positions(tmp_path, names):
+    assert only(trees.class_folders(tmp_path, names, 1, (8, 8))).labels.tolist() == [0, 1, 2]
 
 
 def test_wnids_is_a_list_that_the_caller_may_change():

@@ -105,6 +105,11 @@ def test_mixed_interleaves_and_limits_each_domain():
     assert np.count_nonzero(np.diff(segment.domain)) > 25
 
 
+def test_a_mixture_of_generated_domains_is_called_generated():
+    (segment,) = data.plan(arrays(names=["clean", "generated fog"]), "mixed")
+    assert segment.name == "generated mixed"
+
+
 def test_label_shift_rebuilds_sars_stream():
     (index,) = order(arrays(np.arange(50_000) // 50, "a"), "label-shift", seed=2022)
     assert index[:4] == [24635, 24638, 24636, 24636]
@@ -172,6 +177,8 @@ DAMAGE = {
     "truncated": (lambda p: p.write_bytes(p.read_bytes()[:2000]), "truncated"),
     "dangling": (dangling, "No such file"),
     "float": (lambda p: Image.new("F", (8, 8)).save(p, "TIFF"), "floating-point"),
+    "32-bit": (lambda p: Image.new("I", (8, 8), 70_000).save(p, "TIFF"), "outside 0 to 65,535"),
+    "negative": (lambda p: Image.new("I", (8, 8), -1).save(p, "TIFF"), "outside 0 to 65,535"),
     "huge": (lambda p: p.write_bytes(b"P5 20000 20000 255 "), "178,956,970 pixels"),
     "sliver": (lambda p: Image.new("L", (9000, 1)).save(p), "178,956,970 pixels"),
 }

@@ -11,10 +11,11 @@ import trta_bench
 
 PACKAGE = Path(trta_bench.__file__).parent
 LIGHT = {"values", "settings", "results", "userfiles", "paired"}  # these need no torch
-BUILDING = LIGHT | {"data", "machine", "models", "methods"}
+BUILDING = LIGHT | {"data", "streams", "machine", "models", "methods"}
 MAY_IMPORT = {
     **dict.fromkeys(["__init__", "data", "machine", "baselines"], frozenset()),
     **dict.fromkeys([*LIGHT, "models", "report"], LIGHT),
+    "streams": {"data"},
     "methods": BUILDING,
     "run": BUILDING,
     "sweep": BUILDING | {"run"},

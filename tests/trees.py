@@ -7,6 +7,7 @@ from PIL import Image
 
 WNIDS = {"n01443537": 1, "n01494475": 4, "n12267677": 988}  # with their ImageNet labels
 R_LABELS = {"n01443537": 0, "n01494475": 2, "n12267677": 199}  # and their ImageNet-R labels
+A_LABELS = {"n01498041": 0, "n01531178": 1, "n12267677": 199}
 
 
 def pixels(seed, size=(224, 224)):
@@ -43,6 +44,14 @@ def imagenet_r(parent, per_class=2):
     return root
 
 
+def imagenet_a(parent):
+    root = Path(parent, "imagenet-a")
+    for i, wnid in enumerate(list(A_LABELS) * 2):
+        picture(root / wnid / f"0.00{i}_sea lion _ sea lion_0.8.jpg", i, (200 + 37 * i, 301))
+    (root / "README.txt").write_text("n01498041 stingray\n")
+    return root
+
+
 def imagenet_k(parent, per_class=2):
     root = Path(parent, "sketch")
     for i, wnid in enumerate(list(WNIDS) * per_class):
@@ -50,16 +59,20 @@ def imagenet_k(parent, per_class=2):
     return root
 
 
-def cifar100_c(parent, corruptions=("fog", "snow"), per_severity=8):
-    root = Path(parent, "CIFAR-100-C")
+def cifar100_c(parent, corruptions=("fog", "snow"), per_severity=8, classes=100):
+    root = Path(parent, f"CIFAR-{classes}-C")
     root.mkdir(parents=True)
     rng = np.random.default_rng(0)
-    np.save(root / "labels.npy", np.tile(rng.integers(0, 100, per_severity, dtype=np.uint8), 5))
+    np.save(root / "labels.npy", np.tile(rng.integers(0, classes, per_severity, dtype=np.uint8), 5))
     for corruption in corruptions:
         images = rng.integers(0, 256, (5 * per_severity, 32, 32, 3), dtype=np.uint8)
         np.save(root / f"{corruption}.npy", images)
-    (root / "README.txt").write_text("CIFAR-100-C\n")
+    (root / "README.txt").write_text(root.name)
     return root
+
+
+def cifar10_c(parent, corruptions=("fog", "snow"), per_severity=8):
+    return cifar100_c(parent, corruptions, per_severity, classes=10)
 
 
 def class_folders(parent, classes=("cat", "dog", "owl"), per_class=2, size=(224, 224)):
