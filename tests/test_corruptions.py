@@ -9,9 +9,10 @@ import trees
 from PIL import Image
 
 import data
+from trta_bench.run.cache import Cache
 from trta_bench.run.corruptions import generate
 
-imagecorruptions = pytest.importorskip("imagecorruptions")
+imagecorruptions = pytest.importorskip("imagecorruptions", exc_type=ImportError)
 
 
 def clean(files="abc", side=32):
@@ -66,3 +67,30 @@ def test_refusals(monkeypatch):
     monkeypatch.setitem(sys.modules, "imagecorruptions", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[corruptions\]"'):
         generate(clean(), ["fog"], 5, 0)
+    assert generate(clean(), ["clean"], 5, 0).domains[0].name == "clean"
+
+
+def test_opencv_without_libgl_gets_its_remedy(tmp_path, monkeypatch):
+    (tmp_path / "imagecorruptions.py").write_text("raise ImportError('libGL.so.1: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "imagecorruptions")
+    with pytest.raises(ImportError, match="opencv-python-headless"):
+        generate(clean(), ["fog"], 5, 0)
+
+
+def test_the_cache_gives_the_same_pixels_and_follows_all_that_they_depend_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRTA_CACHE", str(tmp_path))
+    cache, edited = Cache(), clean()
+    edited.domains[0].images //= 2
+    cache.reserve(9, 1024)
+    usual = {"dataset": clean(), "names": ["shot_noise"], "severity": 5, "seed": 0}
+    changes = [{}, {"dataset": edited}, {"dataset": clean("z")}, {"names": ["gaussian_noise"]}]
+    changes += [{"severity": 4}, {"seed": 1}]
+
+    def images(**options):
+        return [generate(**usual | change, **options).domains[0][0] for change in changes]
+
+    expected = images()
+    assert np.array_equal(images(cache=cache), expected)
+    monkeypatch.setattr(imagecorruptions, "corrupt", None)
+    assert np.array_equal(images(cache=cache), expected)

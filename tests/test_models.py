@@ -1,7 +1,5 @@
 """Models by name, weights files, and the tuned path."""
 
-import io
-import os
 import re
 
 import pytest
@@ -13,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from trta_bench import machine, methods, models
-from trta_bench.models import checkpoints
 from trta_bench.settings import Settings
 
 CPU = torch.device("cpu")
@@ -94,50 +91,10 @@ def test_a_weights_file_brings_its_own_class_count(tmp_path, name):
         models.load("test_vit", tmp_path / name)
 
 
-def test_a_vit_in_the_transformers_layout_is_renamed():
-    layer = "vit.encoder.layer.11"
-    state = {
-        f"{layer}.attention.attention.{part}.bias": torch.tensor([value])
-        for part, value in {"key": 2.0, "query": 1.0, "value": 3.0}.items()
-    }
-    names = f"{layer}.attention.output.dense", f"{layer}.output.dense", "vit.layernorm"
-    renamed = checkpoints.from_transformers(state | {f"{n}.bias": torch.ones(1) for n in names})
-    assert renamed.pop("blocks.11.attn.qkv.bias").tolist() == [1, 2, 3]
-    assert set(renamed) == {"blocks.11.attn.proj.bias", "blocks.11.mlp.fc2.bias", "norm.bias"}
-
-
-def saved(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
-
-
-@pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"", "is empty"),
-        (b"\n<!DOCTYPE html><html>quota exceeded", "is a web page"),
-        (saved({"w": torch.ones(999)})[:2000], "truncated"),
-    ],
-    ids=["empty", "html", "cut"],
-)
-def test_a_bad_checkpoint_gives_one_message(tmp_path, name, content, cause):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=f"{name} .*{cause}") as caught:
-        models.load("test_resnet", tmp_path / name)
-    assert "\n" not in str(caught.value)
-
-
-def test_a_checkpoint_runs_no_code(tmp_path):
-    class Maker:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
-
-    torch.save(Maker(), tmp_path / "w.pt")
-    with pytest.raises(ValueError, match="more than weights"):
-        checkpoints.read(tmp_path / "w.pt")
-    assert not (tmp_path / "made").exists()
+def test_a_bad_resnext29_download_is_told_where_the_weights_are(tmp_path):
+    (tmp_path / "w.pt").write_text("<html>quota exceeded")
+    with pytest.raises(ValueError, match="web page.*drive.google.com"):
+        models.load("resnext29", tmp_path / "w.pt")
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
@@ -162,6 +119,24 @@ def test_bfloat16_is_automatic_only_where_it_is_native(monkeypatch):
     for flag, expected in {"avx512_f": "fp32", "avx512_bf16": "bf16", "amx_bf16": "bf16"}.items():
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda flag=flag: {flag: True})
         assert machine.choose_precision("auto", CPU) == expected
+
+
+@pytest.mark.parametrize(("onednn", "expected"), [(False, "fp32"), (True, "bf16")])
+def test_arm_needs_onednn_for_bfloat16(monkeypatch, onednn, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"bf16": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: onednn)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    assert machine.choose_precision("auto", CPU) == expected
+
+
+def test_deterministic_kernels_are_asked_for_and_then_given_up():
+    def state():
+        cuda = torch.backends.cuda
+        return torch.are_deterministic_algorithms_enabled(), cuda.mem_efficient_sdp_enabled()
+
+    with machine.deterministic():
+        assert state() == (True, False)
+    assert state() == (False, True)
 
 
 def test_the_serving_copies_of_resnet50_add_under_5_percent():

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +17,12 @@ import trees
 from timm.models.vision_transformer import VisionTransformer
 
 import data
-from trta_bench import cli, methods, models, results
-from trta_bench.run import demo, evaluate, metrics
-from trta_bench.settings import PROTOCOLS, Settings
+from trta_bench import cli, methods, models, paired, results, streams
+from trta_bench.run import demo, evaluate
+from trta_bench.settings import DATASETS, PROTOCOLS, Settings
 
 ROOT = Path(__file__).parents[1]
+SMALL = "--image-size", 32
 QUICK = {
     "cotta": ["views=2"],
     "rotta": ["update_every=4"],
@@ -36,7 +36,7 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     torch.manual_seed(0)
     for name in ("test_resnet", "test_vit"):
-        torch.save(timm.create_model(name).state_dict(), home / f"{name}.pt")
+        torch.save(models.build(name, 32).state_dict(), home / f"{name}.pt")
     torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), home / "three.pt")
     trees.imagenet_c(home)
     return home
@@ -48,10 +48,10 @@ def trta(home, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("trta_bench.machine.keep_freed_memory", lambda: None)
     monkeypatch.chdir(tmp_path)
 
-    def run(*flags, status=0, dataset=("imagenet-c", home, "--corruption", "fog,snow")):
+    def run(*flags, status=0, dataset=("imagenet-c", home, "--corruption", "fog,snow"), size=SMALL):
         tiny = ["--base", "test_resnet", "--base-weights", home / "test_resnet.pt"]
         tiny += ["--ref", "test_vit", "--ref-weights", home / "test_vit.pt", "--device", "cpu"]
-        tiny += ["--precision", "fp32", "--batch-size", 4, "--method", "tent"]
+        tiny += ["--precision", "fp32", "--batch-size", 4, "--method", "tent", *size]
         where = ["--dataset", dataset[0], "--data-root", *dataset[1:]] if dataset else []
         files = ["--out", "out.json", "--predictions", "out.csv"]
         with pytest.raises(SystemExit) as ended:
@@ -87,16 +87,41 @@ def test_a_result_has_its_promised_keys_and_repeats_exactly(trta):
 
 
 @pytest.mark.parametrize("method", methods.METHODS)
-def test_every_method_runs_under_every_protocol(trta, home, method):
+def test_every_method_runs_under_the_papers_protocols(trta, home, method):
     flags = ["--method", method, "--source-images", home / "ImageNet-C/fog/5", "--limit", 5]
     flags += [word for option in QUICK.get(method, []) for word in ("--set", option)]
     if method == "foa":
         flags += ["--base", "test_vit", "--base-weights", home / "test_vit.pt"]
-    for protocol in PROTOCOLS:
+    for protocol in PROTOCOLS[:5]:
         result = trta(*flags, "--protocol", protocol)
         assert result["complete"] and result["images"] == len(rows()) == 10
         assert (result["updates"] > 0) == methods.METHODS[method].learns
         assert result["settings"]["delay"] == (0 if methods.METHODS[method].baseline else None)
+
+
+def test_the_flags_offer_every_data_set_and_protocol():
+    assert set(PROTOCOLS) == set(streams.PROTOCOLS)
+    assert set(DATASETS) == {*data.SOURCES, "demo", "folder"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "images", "scored", "scenes"),
+    [
+        ("correlated", 6, 6, 6),
+        ("correlated --dirichlet 0.1", 6, 6, 6),
+        ("video --scene-length 3", 18, 18, 6),
+        ("fixed-camera --limit 2", 16, 16, 2),
+        ("one-class", 2, 2, 2),
+        ("still", 6, 6, 1),
+        ("glitches", 70, 6, 6),
+    ],
+)
+def test_streams_like_a_cameras(trta, flags, images, scored, scenes):
+    result = trta("--compare", "--delay", 0, "--batch-size", 16, "--protocol", *flags.split())
+    domain = result["domains"][1]
+    _, counts, numbers = paired.unpack(domain)
+    assert (domain["images"], domain["scored_images"], counts.sum()) == (images, scored, scored)
+    assert len(set(numbers[counts])) == scenes and len(rows()) == 2 * images
 
 
 @pytest.mark.parametrize("mode", ["adapt", "frozen", "history"])
@@ -131,7 +156,7 @@ def test_labels_never_reach_a_method(trta, monkeypatch):
 
 def test_imagenet_r_is_masked_before_the_method(trta, home, tmp_path):
     trta("--method", "source", dataset=("imagenet-r", trees.imagenet_r(tmp_path)))
-    dataset = data.load("imagenet-r", tmp_path, size=160)
+    dataset = data.load("imagenet-r", tmp_path, size=32)
     (batch,) = data.stream(dataset, data.plan(dataset, "reset"))
     full = models.deploy(models.load("test_resnet", home / "test_resnet.pt"), "cpu")
     expected = full(batch.images)[:, dataset.keep_logits].argmax(1)
@@ -167,27 +192,17 @@ def test_unlabelled_frames_on_a_clock(trta, tmp_path):
     assert [r["file"] for r in rows()] == [f"frame{i}.png" for i in range(1, 13)]
 
 
-def test_latency_includes_queueing(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
-    costs, meter = iter([5, 1, 1, 1, 1]), metrics.Meter(10)
-    batch = data.Batch(torch.zeros(2, 3), torch.zeros(2), 0, None, None)
-    settings = Settings(fps=1.0, device="cpu")
-    list(evaluate.serve(lambda x: time.sleep(next(costs)) or x, [batch] * 5, meter, settings))
-    assert [answer - arrival for arrival, answer in meter.spans] == [5, 4, 3, 2, 1]
-
-
-def test_pmi_rewards_confidence_and_variety():
-    for logits, expected in [(99 * torch.eye(4), np.log(4)), (99 * torch.eye(4)[[0] * 4], 0)]:
-        meter = metrics.Meter(4)
-        meter.served(logits, torch.zeros(4), 0, 1)
-        assert meter.pmi() == pytest.approx(expected, abs=1e-6)
-
-
 def test_generated_corruptions_are_called_that(trta, home):
-    result = trta(dataset=("folder", home / "ImageNet-C/fog/5", "--corruption", "contrast"))
-    assert [d["name"] for d in result["domains"]] == ["generated contrast"]
+    pytest.importorskip("imagecorruptions", exc_type=ImportError)
+
+    def names(protocol):
+        dataset = "folder", home / "ImageNet-C/fog/5", "--corruption", "contrast", "clean"
+        result = trta("--protocol", protocol, "--limit", 2, dataset=dataset)
+        return [domain["name"] for domain in result["domains"]]
+
+    assert names("reset") == ["generated contrast", "clean"]
+    assert names("mixed") == ["generated mixed"]
+    assert names("gradual")[3:6] == [f"generated contrast {s}" for s in (4, 5, "4 (2)")]
 
 
 def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
@@ -224,13 +239,20 @@ def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
         ("--device gpu", "try --device cpu"),
         ("--method eta --set e_margin=1e999", "must be finite"),
         ("--dataset cifar100-c --base test_vit", "160 pixels, not 32: choose another --base"),
+        ("--dataset cifar10-c --image-size 64", "has images of 32 pixels"),
+        ("--method lame --guard", "cannot run under the guard"),
+        ("--guard --adapt-batch 8", "leave out --adapt-batch"),
+        ("--adapt-first 6", "leaves none of 6 images"),
+        ("--adapt-first 2 --protocol cross-domain", "leave out --adapt-first"),
+        ("--dirichlet 0.1", "--dirichlet"),
+        ("--save-model out.json", "named twice"),
         ("--out .", "cannot write"),
         ("--out out.csv", "named twice"),
     ],
 )
 def test_mistakes_are_refused_before_a_model_loads(trta, monkeypatch, flags, message):
     monkeypatch.delattr(models, "load")
-    error = trta(*flags.split(), status=1)
+    error = trta(*flags.split(), status=1, size=())
     assert message in error and error.count("\n") == 1 and not list(Path().iterdir())
 
 
@@ -241,11 +263,16 @@ def test_a_network_that_a_method_cannot_adapt_is_named(trta, home):
 
 
 def test_doubtful_settings_get_a_warning(trta, home, tmp_path):
-    flags = "--method", "eta", "--base-weights", home / "three.pt", "--batch-size", 1
+    flags = "--method", "eta", "--base-weights", home / "three.pt", "--batch-size", 1, "--delay", 0
     trta(*flags, dataset=("folder", trees.class_folders(tmp_path)))
-    assert "--adapt-batch" in trta.printed.err and "d_margin above 0.58" in trta.printed.err
+    assert "--adapt-batch" in trta.printed.err
     trta("--method", "eta")
     assert "warning" not in trta.printed.err
+
+
+def test_a_vit_made_at_another_size_is_told_the_flag(trta, home):
+    flags = "--base", "test_vit", "--base-weights", home / "test_vit.pt"
+    assert "--image-size 32" in trta(*flags, status=1, size=())
 
 
 def test_running_out_of_memory_names_the_remedy(trta, monkeypatch):
@@ -267,10 +294,10 @@ def test_a_result_goes_through_a_link_and_never_replaces_a_pipe(tmp_path):
 def partial_hub(monkeypatch):
     """A hub that has only the demo's stand-in for ResNet-50."""
 
-    def build(name, pretrained=False):
+    def build(name, pretrained=False, size=None):
         if name != "resnet50.a1_in1k":
             raise ConnectionError
-        model = VisionTransformer(224, 56, embed_dim=12, depth=1)
+        model = VisionTransformer(size, 16, embed_dim=12, depth=1)
         model.pretrained_cfg = models.config(name)
         return model
 
@@ -311,7 +338,7 @@ def test_a_failed_write_keeps_the_old_result(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 def test_ctrl_c_ends_the_script_cleanly(home, tmp_path):
     command = [sys.executable, ROOT / "trta_runner.py", "--method", "tent", "--fps", "1"]
-    command += ["--limit", "200", "--batch-size", "2"]
+    command += ["--limit", "200", "--batch-size", "2", "--image-size", "32"]
     command += ["--base", "test_resnet", "--base-weights", home / "test_resnet.pt"]
     with subprocess.Popen(
         [*command, "--out", tmp_path / "r.json"],

@@ -1,11 +1,12 @@
 """The `trta` command."""
 
 import argparse
-import re
 import sys
+import warnings
 from typing import NoReturn
 
 from . import report, run, speed, sweep
+from .userfiles import OUT_OF_MEMORY
 
 COMMANDS = {"run": run, "sweep": sweep, "report": report, "speed": speed}
 
@@ -20,15 +21,21 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def show_warning(message: object, *where: object, **more: object) -> None:
+    print(f"trta: warning: {message}", file=sys.stderr)
+
+
 def main(argv: list[str] | None = None) -> NoReturn:
     args = parser().parse_args(argv)
     try:
-        sys.exit(COMMANDS[args.command].main(args))
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            sys.exit(COMMANDS[args.command].main(args))
     except (ValueError, OSError, ImportError) as error:
         print(f"trta: error: {error}", file=sys.stderr)
         sys.exit(1)
     except RuntimeError as error:
-        if not re.search("out of memory|can't allocate memory", str(error)):  # CUDA; the CPU
+        if not OUT_OF_MEMORY.search(str(error)):
             raise
         print("trta: error: out of memory: use a smaller --batch-size", file=sys.stderr)
         sys.exit(1)

@@ -3,14 +3,19 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":  # not MPS, which cannot run live
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda"):  # `deterministic` needs this from before cuBLAS starts
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:
         return torch.empty(1, device=name).device
     except (RuntimeError, AssertionError, ImportError):
@@ -26,7 +31,10 @@ def choose_precision(name: str, device: torch.device) -> str:
             native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         flags = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-        native = any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+        native = any(flags.get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+        if flags.get("bf16") and torch.backends.mkldnn.is_available():
+            # ARM's instructions are used only through oneDNN, which Apple's builds lack.
+            native = torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return "bf16" if native else "fp32"
 
 
@@ -44,6 +52,20 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in {trim_threshold: -1, mmap_max: 0, arena_max: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """CUDA kernels that repeat exactly. PyTorch warns of an operation that has none."""
+    enabled, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    torch.set_deterministic_debug_mode(enabled or "warn")
+    torch.backends.cudnn.benchmark = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):  # fused attention's gradients vary in this mode
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(enabled)
+        torch.backends.cudnn.benchmark = benchmark
 
 
 def synchronize(device: torch.device) -> None:

@@ -9,9 +9,13 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 DATASETS = (
-    "demo", "imagenet-c", "imagenet-r", "imagenet-k", "imagenet-3dcc", "cifar100-c", "folder",
+    "demo", "imagenet-c", "imagenet-r", "imagenet-k", "imagenet-a", "imagenet-3dcc", "cifar100-c",
+    "cifar10-c", "folder",
 )  # fmt: skip
-PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain")
+PROTOCOLS = (
+    "reset", "continual", "mixed", "label-shift", "cross-domain", "correlated", "gradual", "video",
+    "fixed-camera", "one-class", "still", "glitches",
+)  # fmt: skip
 
 
 def flag(kind: type, default: Any, help: str, **rules: Any) -> Any:
@@ -36,13 +40,13 @@ class Settings:
     no_normalize: bool = flag(bool, False, "give ImageNet models raw pixels, as LPR's code did")
     dataset: str = flag(str, "demo", "which images", choices=DATASETS)
     data_root: str | None = flag(str, None, "the data set's folder or its parent", metavar="DIR")
-    corruption: list[str] = flag(list, ..., "the domains, in order; generated for a clean folder")
+    corruption: list[str] = flag(list, ..., "domains in order, or clean; generated for a folder")
     severity: int = flag(int, 5, "of the corruptions", choices=range(1, 6))
     order: int | None = flag(int, None, "one of LPR's corruption orders", choices=range(6))
     subset: str | None = flag(str, None, "a list of the images to use", metavar="FILE")
     limit: int | None = flag(int, None, "at most this many images a domain", low=1)
     classes: str | None = flag(str, None, "your class names, in the model's order", metavar="FILE")
-    source_images: str | None = flag(str, None, "clean images for RMT and FOA", metavar="DIR")
+    source_images: str | None = flag(str, None, "clean images for EATA, RMT, FOA", metavar="DIR")
     protocol: str = flag(str, "reset", "how domains make a stream", choices=PROTOCOLS)
     delay: int | None = flag(int, None, "batches that an update takes; 0 adapts in line", low=0)
     fps: float | None = flag(float, None, "images arrive at this many a second", low=0.001)

@@ -1,6 +1,9 @@
 """Models by name. Each takes RGB images in [0, 1] and returns float32 logits."""
 
+import inspect
+from contextlib import nullcontext
 from difflib import get_close_matches
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
+from .. import userfiles
 from . import checkpoints
 from .resnext import ResNeXt29
 
@@ -34,6 +38,9 @@ class Unavailable(OSError):
 
 def config(name: str) -> dict[str, Any]:
     """What is known of a model without building it. Refuses an unknown name."""
+    if spec := userfiles.split(name):
+        spec.source()
+        return {"architecture": "own", "input_size": [None], "fixed_input_size": False}
     if name == "resnext29":
         shape = {"input_size": (3, 32, 32), "fixed_input_size": True}
         return {"architecture": name, **shape, **ResNeXt29.pretrained_cfg}
@@ -46,57 +53,77 @@ def config(name: str) -> dict[str, Any]:
     if found is None:
         close = get_close_matches(name, [*PINNED, *timm.list_pretrained()], n=1)
         hint = f"did you mean {close[0]!r}? " if close else ""
-        known = ", ".join([*PINNED, "resnext29"])
-        raise ValueError(f"unknown model {name!r}: {hint}choose from {known}, or any timm name")
+        known = ", ".join([*PINNED, "resnext29", "any timm name or FILE.py:FUNCTION"])
+        raise ValueError(f"unknown model {name!r}: {hint}choose from {known}")
     return found.to_dict() | {"architecture": architecture, "name": full}
 
 
-def image_size(name: str) -> int:
+def image_size(name: str) -> int | None:
     return config(name)["input_size"][-1]
 
 
 def describe(name: str, weights: str | None) -> str:
     """Which weights a name stands for."""
+    if userfiles.split(name):
+        return weights or name
     found = config(name)
     tagged = ".".join(filter(None, [found["architecture"], found.get("tag")]))
     return weights or HUB_FILES.get(name) or found.get("hf_hub_id") or tagged
 
 
-def build(name: str, **options: Any) -> Any:
-    """The architecture, with random weights unless `pretrained=True`."""
+def build(name: str, size: int | None = None, **options: Any) -> Any:
+    """The architecture, with random weights unless `pretrained=True` or it is a user's own."""
+    if spec := userfiles.split(name):
+        return build_own(spec)
     if name == "resnext29":
         return ResNeXt29(**options).eval()
+    if size and config(name)["fixed_input_size"]:
+        options["img_size"] = size
     return timm.create_model(config(name)["name"], **options).eval()
 
 
-def load(name: str, weights: str | None = None) -> Any:
+def build_own(spec: userfiles.Spec) -> nn.Module:
+    function = spec.load()
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise ValueError(f"{spec} must take no arguments: {error}") from None
+    with userfiles.blame():
+        model = function()
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{spec} must return an nn.Module, not {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ValueError(f"{spec} returns TorchScript, which cannot adapt: return the plain module")
+    return getattr(model, "_orig_mod", model).eval()  # torch.compile's wrapper cannot be copied
+
+
+def load(name: str, weights: str | None = None, size: int | None = None) -> Any:
     """The architecture with the weights that it names, or those of a file. Never any others."""
+    if userfiles.split(name) and not weights:
+        return build(name)
     if name == "resnext29" and not weights:
         raise ValueError(f"resnext29 needs a weights file: give --base-weights, from {RESNEXT29}")
+    sized: Any = {"size": size} if size else {}
     described = describe(name, weights)
     if not weights:
         try:
             if name not in HUB_FILES:
-                return build(name, pretrained=True)
+                return build(name, pretrained=True, **sized)
             weights = hf_hub_download(HUB_FILES[name], "model.safetensors")
         except Exception as error:  # the hub's client and timm raise many types
             raise Unavailable(
                 f"cannot fetch the weights {described} ({type(error).__name__}): check the"
                 " connection to huggingface.co, or give a file with --base-weights or --ref-weights"
             ) from None
-    state = checkpoints.read(weights)
-    head = next((state[k] for h in heads(config(name)) if (k := f"{h}.weight") in state), None)
-    model = build(name) if head is None else build(name, num_classes=len(head))
-    wanted = model.state_dict()
-    wrong = [k for k in wanted | state if k not in wanted or k not in state]
-    wrong = [k for k in wrong if not k.endswith("num_batches_tracked")]  # older files lack it
-    wrong += [k for k in wanted if k in state and wanted[k].shape != state[k].shape]
-    if wrong:
-        raise ValueError(
-            f"{weights} does not fit {name}: {len(wrong)} entries are missing, unexpected or of"
-            f" another shape, first {wrong[0]}. Name its architecture with --base or --ref"
-        )
-    model.load_state_dict(state, strict=False)
+    try:
+        state = checkpoints.read(weights, statistics=True)
+        count = checkpoints.classes(state, heads(config(name)))
+        model = build(name, **sized, **({"num_classes": count} if count else {}))
+        checkpoints.fit(model, state, weights, name)
+    except ValueError as error:
+        if name == "resnext29":
+            raise ValueError(f"{error}. The published weights are at {RESNEXT29}") from None
+        raise
     return model
 
 
@@ -107,6 +134,9 @@ def heads(found: dict[str, Any]) -> list[str]:
 
 def keep_classes(model: Any, columns: list[int]) -> None:
     """Cut the head down, so that no method ever sees the other classes."""
+    if getattr(model, "trta_own", False):  # whose head is unknown
+        model.trta_columns = columns
+        return
     for name in heads(model.pretrained_cfg):
         head = model.get_submodule(name)
         for key, parameter in list(head.named_parameters()):
@@ -122,26 +152,47 @@ def deploy(
     *,
     normalize: bool = True,
     layout: torch.memory_format = torch.channels_last,
+    own: bool = False,
 ) -> nn.Module:
     """Give the model its input statistics, layout and precision, in place.
 
-    A wrapper module would rename every layer, and SAR chooses layers by name.
+    A wrapper module would rename every layer, and SAR chooses layers by name. A user's `own` model
+    normalizes for itself and keeps its layout, since a `view` in it would fail on another.
     """
     for key, neutral in {"mean": 0.0, "std": 1.0}.items():
-        value = torch.tensor(model.pretrained_cfg[key] if normalize else [neutral])
-        model.register_buffer(f"input_{key}", value.view(-1, 1, 1), persistent=False)
-    model.precision, model.input_layout = precision, layout
+        value = torch.tensor(model.pretrained_cfg[key] if normalize and not own else [neutral])
+        model.register_buffer(f"trta_{key}", value.view(-1, 1, 1), persistent=False)
+    model.trta_precision, model.trta_own, model.trta_columns = precision, own, None
+    model.trta_layout = torch.contiguous_format if own else layout
+    model.trta_forward = getattr(model, "trta_forward", model.forward)
     model.forward = MethodType(forward, model)
-    return model.to(device, memory_format=layout)
+    return model.to(device) if own else model.to(device, memory_format=layout)
 
 
 def forward(model: Any, x: Tensor) -> Tensor:
-    x = ((x - model.input_mean) / model.input_std).contiguous(memory_format=model.input_layout)
-    if model.precision == "fp32":
-        return type(model).forward(model, x)
+    x = ((x - model.trta_mean) / model.trta_std).contiguous(memory_format=model.trta_layout)
     # The cache of cast weights is common to all threads, and would go stale at a step.
-    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-        return type(model).forward(model, x).float()
+    autocast = partial(torch.autocast, x.device.type, torch.bfloat16, cache_enabled=False)
+    with autocast() if model.trta_precision == "bf16" else nullcontext():
+        logits = model.trta_forward(x)
+    if not isinstance(logits, Tensor):
+        raise TypeError(f"it returns a {type(logits).__name__}, not logits of shape (B, C)")
+    if logits.shape[1:] in ((), (1,)):  # one logit z stands for two classes, [0, z]
+        logits = nn.functional.pad(logits.reshape(-1, 1), (1, 0))
+    if logits.dim() != 2 or len(logits) != len(x):
+        raise TypeError(f"it returns the shape {tuple(logits.shape)}, not logits of shape (B, C)")
+    return (logits[:, model.trta_columns] if model.trta_columns else logits).float()
+
+
+def count_classes(model: nn.Module, name: str, x: Tensor) -> int:
+    """By trying a deployed model on a batch."""
+    try:
+        with userfiles.blame(), torch.no_grad():
+            return model(x).shape[1]
+    except (RuntimeError, TypeError, AssertionError) as error:
+        if userfiles.OUT_OF_MEMORY.search(cause := " ".join(str(error).split())):
+            raise
+        raise ValueError(f"{name} fails on images of shape {tuple(x.shape)}: {cause}") from None
 
 
 def store_frozen_in_bfloat16(model: nn.Module) -> None:

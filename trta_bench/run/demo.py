@@ -28,6 +28,7 @@ class Crops(data.Domain):
         super().__init__("generated pixelate", [path.name for path in chosen], labels)
         self.photos = [Image.open(path).convert("RGB") for path in paths]
         self.size, self.coarse, self.seed = size, int(size * PIXELATE[severity - 1]), seed
+        self.severity = severity
 
     def __getitem__(self, i: int) -> np.ndarray:
         photo = self.photos[i % len(self.photos)]
@@ -66,12 +67,12 @@ def load_model(settings: Settings, role: str) -> tuple[Any, Settings]:
     """The base or the ref, and settings that name what was really loaded."""
     name, weights = getattr(settings, role), getattr(settings, f"{role}_weights")
     try:
-        return models.load(name, weights), settings
+        return models.load(name, weights, settings.image_size), settings
     except models.Unavailable:
         if name not in STAND_INS:
             raise
     stand_in: Any = {role: STAND_INS[name]}
-    model = models.load(STAND_INS[name])
+    model = models.load(STAND_INS[name], None, settings.image_size)
     wanted, used = models.describe(name, None), models.describe(STAND_INS[name], None)
     print(f"Cannot fetch {wanted}; the demo uses {used} as a stand-in.", file=sys.stderr)
     return model, replace(settings, **stand_in)

@@ -1,15 +1,20 @@
 """What is measured on one domain of a stream. Labels go here, and never to a method."""
 
+import hashlib
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import augr
 from trta_runner import Update
+
+from .. import machine, paired
 
 CURVE_POINTS, TIMELINE_BATCHES, BINS = 200, 100, 10
 
@@ -17,80 +22,128 @@ CURVE_POINTS, TIMELINE_BATCHES, BINS = 200, 100, 10
 class Meter:
     """Takes the served predictions from the server, and notes on each update from the adapter."""
 
-    def __init__(self, images: int) -> None:
-        self.labels, self.predictions = np.empty((2, images), np.int32)
-        self.ends: list[int] = []  # for each batch, the images so far
-        self.spans: list[tuple[float, float]] = []  # for each batch, its arrival and its answer
-        self.curve: dict[str, list[Any]] = {"images": [], "accuracy": [], "pmi": []}
-        self.probs_sum, self.entropy_sum = np.zeros(1), 0.0
+    def __init__(self) -> None:
+        self.labels: list[int] = []  # -1: not scored
+        self.predictions: list[int] = []  # -1: the logits were not finite
+        self.ends: list[int] = []  # for each batch: the images so far,
+        self.spans: list[tuple[float, float]] = []  # its arrival and its answer,
+        self.starts: list[float] = []  # and when it reached the network
         self.update_spans: list[tuple[float, float]] = []
         self.update_notes: list[np.ndarray] = []  # rows: prediction, entropy bin, agreement bin
-        self.seen = 0
+        self.digest = hashlib.sha256()
+        self.entered: float | None = None
+        self.start_scoring()
+
+    def start_scoring(self) -> None:
+        """The images so far do not count."""
+        self.labels = [-1] * len(self.labels)
+        self.right = self.scored = 0
+        self.probs_sum, self.entropy_sum = np.zeros(1), 0.0
+        self.curve: list[tuple[int, float | None, float]] = []
+
+    def saw(self, images: Tensor, labels: Tensor) -> None:
+        """A few hundred values of each image tell streams apart, whatever the batch size."""
+        sample = images.flatten(1)[:, :: images[0].numel() // 256 | 1].float().cpu()
+        self.digest.update(torch.cat([sample, labels[:, None]], 1).numpy().tobytes())
 
     def served(self, logits: Tensor, labels: Tensor, arrival: float, answer: float) -> None:
-        start, self.seen = self.seen, self.seen + len(labels)
-        logits = logits.cpu().nan_to_num()  # a collapsed model still gets a score
-        self.labels[start : self.seen] = labels.numpy()
-        self.predictions[start : self.seen] = logits.argmax(1).numpy()
+        logits, scored = logits.detach().float().cpu(), labels >= 0
+        if scored.any() and not self.scored:
+            self.start_scoring()
+        finite = logits.isfinite().all(1)
+        predictions = logits.argmax(1).where(finite, -1)
+        self.labels += labels.tolist()
+        self.predictions += predictions.tolist()
+        self.right += int((scored & (predictions == labels)).sum())
+        self.scored += int(scored.sum())
+        logits = logits[finite & scored if self.scored else finite]
         self.probs_sum = self.probs_sum + logits.softmax(1).sum(0).numpy()
         self.entropy_sum += augr.softmax_entropy(logits).nan_to_num().sum().item()
-        self.ends.append(self.seen)
+        self.ends.append(len(self.labels))
         self.spans.append((arrival, answer))
-        if self.seen * CURVE_POINTS // len(self.labels) > start * CURVE_POINTS // len(self.labels):
-            for key, value in zip(
-                self.curve, (self.seen, self.accuracy(), self.pmi()), strict=True
-            ):
-                self.curve[key].append(value)
+        self.starts.append(arrival if self.entered is None else self.entered)
+        self.curve.append((len(self.labels), self.accuracy(), self.pmi()))
+        self.entered = None
 
-    def update_began(self, method: nn.Module, inputs: Any) -> None:
-        self.began = time.perf_counter()
+    @contextmanager
+    def updating(self, device: torch.device) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        machine.synchronize(device)
+        self.update_spans.append((began, time.perf_counter()))
 
-    def update_ended(self, method: Any, inputs: Any, logits: Tensor) -> None:
+    def learned_from(self, method: Any, logits: Any) -> None:
+        if not isinstance(logits, Tensor):
+            raise ValueError(f"{type(method).__name__}.forward must return logits, not {logits!r}")
+        logits = logits.detach()
         rows = [augr.softmax_entropy(logits) / math.log(max(logits.shape[1], 2))]
         if (reference := getattr(method, "reference_logits", None)) is not None:
             rows.append(augr.agreement(logits, reference))
         bins = (torch.stack(rows).nan_to_num() * BINS).long().clamp(0, BINS - 1)
-        self.update_notes.append(
-            torch.cat([logits.argmax(1)[None], bins]).cpu().numpy().astype("i4")
-        )
-        self.update_spans.append((self.began, time.perf_counter()))
+        predictions = logits.argmax(1).where(logits.isfinite().all(1), -1)
+        self.update_notes.append(torch.cat([predictions[None], bins]).cpu().numpy().astype("i4"))
 
     def accuracy(self) -> float | None:
-        labels, predictions = self.labels[: self.seen], self.predictions[: self.seen]
-        return None if labels[0] < 0 else 100 * float(np.mean(labels == predictions))
+        return 100 * (self.right / self.scored) if self.scored else None
 
     def pmi(self) -> float:
         """Predictive mutual information: high when predictions are both confident and varied."""
-        mean = self.probs_sum[self.probs_sum > 0] / self.seen
-        return float(-(mean * np.log(mean)).sum() - self.entropy_sum / self.seen)
+        count = max(round(self.probs_sum.sum()), 1)
+        mean = self.probs_sum[self.probs_sum > 0] / count
+        return float(-(mean * np.log(mean)).sum() - self.entropy_sum / count)
 
-    def summary(self, schedule: list[Update]) -> dict[str, Any]:
-        """`schedule` holds this domain's updates, with calls counted from its first batch."""
+    def adapt_seconds(self, gave_way: bool) -> float:
+        """An adapter that `gave_way` stood still during predictions, and that time is left out."""
+        updates = np.reshape(self.update_spans, (-1, 2))
+        if gave_way:  # read the updates on a clock that stops during each prediction
+            edges = np.column_stack([self.starts, np.array(self.spans)[:, 1]])
+            stopped = np.cumsum((edges - edges[:, :1]).ravel())
+            updates = updates - np.interp(updates, edges.ravel(), stopped)
+        return float(np.diff(updates).sum())
+
+    def summary(self, scenes: np.ndarray | None = None) -> dict[str, Any]:
+        """`scenes` numbers the scene of each image. By default each is its own."""
+        labels, predictions = np.array(self.labels), np.array(self.predictions)
         start, shown = self.spans[0][0], self.spans[:TIMELINE_BATCHES]
-        updates = [span for span in self.update_spans if span[0] < shown[-1][1]] if schedule else []
-        timeline = {"predictions": shown, "updates": updates}
+        timeline = {
+            "predictions": shown,
+            "starts": self.starts[:TIMELINE_BATCHES],
+            "updates": [span for span in self.update_spans if span[0] < shown[-1][1]],
+        }
+        steps = np.diff([0] + [seen * CURVE_POINTS // len(labels) for seen, _, _ in self.curve])
+        curve = zip(*(self.curve[i] for i in steps.nonzero()[0]), strict=True)
+        scenes = np.arange(len(labels)) if scenes is None else np.asarray(scenes)
+        if len(scenes) != len(labels):
+            raise ValueError(f"there are {len(scenes)} scene numbers for {len(labels)} images")
+        correct = (labels == predictions) & (labels >= 0)
         return {
             "accuracy": self.accuracy(),
-            "images": self.seen,
-            "updates": len(schedule),
+            "images": len(labels),
+            "scored_images": self.scored,
+            "non_finite": self.predictions.count(-1),
             "seconds": self.spans[-1][1] - start,
             "pmi": self.pmi(),
-            "curve": self.curve,
+            "stream": self.digest.hexdigest()[:16],
+            **(paired.pack(correct, labels >= 0, scenes) if self.scored else {}),
+            "curve": dict(zip(("images", "accuracy", "pmi"), map(list, curve), strict=True)),
             "timeline": {k: (np.array(v) - start).round(5).tolist() for k, v in timeline.items()},
-            **(self.grids(schedule) if schedule and self.labels[0] >= 0 else {}),
         }
 
     def grids(self, schedule: list[Update]) -> dict[str, Any]:
-        """How often the samples adapted on were right, by entropy and by agreement."""
+        """How often the samples adapted on were right, by entropy and by agreement.
+
+        `schedule` holds this domain's updates, with calls counted from its first batch.
+        """
         cells = np.zeros((2, BINS, BINS), int)  # count and correct, by agreement and entropy
         for update, (predictions, *bins) in zip(schedule, self.update_notes, strict=True):
-            labels = self.labels[: self.ends[update.batch]][-len(predictions) :]
-            if len(labels) == len(predictions):  # gathered frames may reach back a domain
+            end = self.ends[update.batch]
+            if end >= len(predictions):  # gathered frames may reach back a domain
+                labels = np.array(self.labels[end - len(predictions) : end])
                 where = bins[1] if bins[1:] else np.zeros_like(labels), bins[0]
-                np.add.at(cells[0], where, 1)
-                np.add.at(cells[1], where, labels == predictions)
-        grids = {"entropy_grid": cells.sum(1)}
-        if any(len(note) == 3 for note in self.update_notes):
+                np.add.at(cells[0], where, labels >= 0)
+                np.add.at(cells[1], where, (labels == predictions) & (labels >= 0))
+        grids = {"entropy_grid": cells.sum(1)} if cells.any() else {}
+        if grids and any(len(note) == 3 for note in self.update_notes):
             grids["agreement_grid"] = cells
         return {k: {"count": v[0].tolist(), "correct": v[1].tolist()} for k, v in grids.items()}
 

@@ -9,9 +9,8 @@ from ..settings import Settings, add_flags, given_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(
-        parser, "method", "set", "base", "ref", "ref_mode", "batch_size", "device", "precision"
-    )
+    flags = "method", "set", "base", "ref", "ref_mode", "image_size", "guard", "batch_size"
+    add_flags(parser, *flags, "device", "precision")
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="interleaved repeats (default 3)")
     add("--seconds", type=float, default=6.0, help="least length of a paced trial (default 6)")
@@ -30,10 +29,10 @@ def main(args: argparse.Namespace) -> int:
 
     methods.check(replace(settings, delay=1))
     entry, _ = methods.parse(settings.method)
-    if entry.takes("source") or not entry.learns:
+    if entry.needs_source or not (entry.learns or settings.guard) or settings.method == "source":
         raise ValueError(f"{settings.method} cannot be timed on random data: try --method tent")
-    settings = replace(experiment.with_defaults(settings), delay=None)
-    experiment.input_size(settings)
+    settings = experiment.with_defaults(settings)
+    settings = replace(settings, delay=None, image_size=experiment.input_size(settings))
     if entry.takes("d_margin"):  # random weights are never confident, and nothing would be learned
         settings = replace(settings, set={"e_margin": 10.0, "d_margin": 2.0} | settings.set)
     figures = timing.measure(settings, args.rounds, args.seconds, not args.default_allocator)
@@ -47,7 +46,8 @@ def describe(figures: dict[str, Any]) -> str:
     settings, serving, updates = figures["settings"], figures["serving"], figures["update_seconds"]
     direct, official = next(iter(serving.values())), next(iter(updates.values()))
     lines = [
-        f"{settings['method']} on {settings['base']}, batches of {settings['batch_size']},"
+        f"{settings['method']}{' under the guard' * settings.get('guard', False)}"
+        f" on {settings['base']}, batches of {settings['batch_size']},"
         f" {settings['precision']}, {settings['hardware']}",
         "",
         f"{'':22}{'Arriving at half of what direct inference serves':56}{'Unpaced':22}Peak",

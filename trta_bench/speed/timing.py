@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +23,14 @@ from tqdm import trange
 
 from trta_runner import TRTA
 
-from .. import machine, methods, models
+from .. import machine, methods, models, userfiles
 from ..run.metrics import percentiles
 from ..settings import Settings
 
 DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",
 )  # fmt: skip
+GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
 
 
 class Build(NamedTuple):
@@ -75,6 +77,7 @@ def compare(
         ask = {
             name: start(stack, settings, build, name != DIRECT) for name, build in builds.items()
         }
+        alone = start(stack, settings, builds[RUNNER])  # to keep these out of the runner's peak
         for _ in progress(rounds, "serving"):
             for name in (OFFICIAL, THREAD, RUNNER, DIRECT):
                 unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
@@ -84,7 +87,7 @@ def compare(
                 if name == RUNNER:
                     ours, batch = paced[name][-1], float(np.median(paced[DIRECT][-1].latencies))
                     idle = ours.seconds - batch * len(ours.latencies)
-                    allowed += idle / ask[name](time_update)
+                    allowed += idle / alone(time_update)
         peaks = {name: ask[name](peak_mb) for name in builds}
 
     def rate(trials: list[Trial], count: Callable[[Trial], int]) -> float:
@@ -127,6 +130,11 @@ class Contender(NamedTuple):
     x: Tensor
     network_times: list[float]  # when the serving thread entered and left the network
 
+    def fresh(self) -> Tensor:
+        """Another scene in every frame, since the guard does nothing with one that it has seen."""
+        coarse = torch.rand(len(self.x), 3, 8, 8, device=self.x.device)
+        return self.x.copy_(torch.nn.functional.interpolate(coarse, self.x.shape[2:]))
+
 
 contender: Contender
 
@@ -136,7 +144,8 @@ def die_on_interrupt() -> None:
 
 
 def on_contender(work: Callable[..., Any], *arguments: Any) -> Any:
-    return work(contender, *arguments)
+    with userfiles.blame():
+        return work(contender, *arguments)
 
 
 def set_up(settings: Settings, build: Build, adapts: bool) -> None:
@@ -146,15 +155,15 @@ def set_up(settings: Settings, build: Build, adapts: bool) -> None:
     torch.manual_seed(0)
     device, base = torch.device(settings.device), str(settings.base)
     settings = replace(settings, precision=build.precision, lr=1e-5, ref_lr=1e-5)
-    if not adapts and "ref" in methods.roles(settings):  # it would count as peak memory
-        settings = replace(settings, method="tent", set={})
+    if not adapts:  # no reference or guard, which would count as its memory
+        settings = replace(settings, method="tent", set={}, guard=False)
     layout = torch.channels_last if build.channels_last else torch.contiguous_format
-    names = [getattr(settings, role) for role in methods.roles(settings)]
-    networks = [
-        models.deploy(models.build(n), device, build.precision, layout=layout) for n in names
-    ]
-    size = models.image_size(base)
+    size, networks = settings.image_size or models.image_size(base) or 0, []
     x = torch.rand(settings.batch_size or 1, 3, size, size, device=device)
+    for name in (getattr(settings, role) for role in methods.roles(settings)):
+        network, own = models.build(name, size), bool(userfiles.split(name))
+        networks.append(models.deploy(network, device, build.precision, layout=layout, own=own))
+        models.count_classes(network, name, x[:2])
     contender = Contender(methods.build(settings, *networks), x, [])
 
     def note(*_: Any) -> None:
@@ -163,18 +172,27 @@ def set_up(settings: Settings, build: Build, adapts: bool) -> None:
 
     contender.method.model.register_forward_pre_hook(note)
     contender.method.model.register_forward_hook(note)
-    (contender.method if adapts else torch.no_grad()(contender.method.model))(x)
+    warm_up = contender.method if adapts else torch.no_grad()(contender.method.model)
+    for _ in range(-(-GUARD_WARM_UP // len(x)) if settings.guard else 1):
+        with userfiles.blame():
+            warm_up(contender.fresh())
 
 
 def time_update(contender: Contender) -> float:
-    """The median over about a second of updates."""
-    times: list[float] = []
+    """The median over about a second of updates. A guard may need several calls for one."""
+    method, times, spent = contender.method, [], 0.0
     while sum(times) < 1 and len(times) < 20:
-        began = time.perf_counter()
-        contender.method(contender.x)
-        machine.synchronize(contender.x.device)
-        times.append(time.perf_counter() - began)
+        x, earlier, began = contender.fresh(), guard_updates(method), time.perf_counter()
+        getattr(method, "adapt_only", method)(x)
+        machine.synchronize(x.device)
+        spent += time.perf_counter() - began
+        if earlier is None or guard_updates(method) != earlier or spent > 60:
+            times, spent = [*times, spent], 0.0
     return float(np.median(times))
+
+
+def guard_updates(method: Any) -> int | None:
+    return method.status["updates"] if hasattr(method, "adapt_only") else None
 
 
 def trial(contender: Contender, name: str, period: float, seconds: float) -> Trial:
@@ -187,8 +205,14 @@ def trial(contender: Contender, name: str, period: float, seconds: float) -> Tri
             predict(x)
         with runner.paused():
             machine.synchronize(x.device)
-        began, earlier = time.perf_counter(), runner.updates
+
+        def updates() -> int:
+            return runner.updates if (own := guard_updates(method)) is None else own
+
+        began, earlier = time.perf_counter(), updates()
         while True:
+            if guard_updates(method) is not None:
+                contender.fresh()
             arrival = began + period * len(found.latencies) if period else time.perf_counter()
             time.sleep(max(arrival - time.perf_counter(), 0))
             contender.network_times.clear()
@@ -198,7 +222,7 @@ def trial(contender: Contender, name: str, period: float, seconds: float) -> Tri
             machine.synchronize(x.device)
             found.latencies.append(time.perf_counter() - arrival)
             found.own.append(returned - called - np.ptp(contender.network_times or [0]))
-            counted, found.updates = found.updates, runner.updates - earlier
+            counted, found.updates = found.updates, updates() - earlier
             found.seconds = time.perf_counter() - began
             ends_here = name == DIRECT or found.updates > counted or found.seconds > 60 + seconds
             if found.seconds >= seconds and ends_here:
@@ -207,7 +231,10 @@ def trial(contender: Contender, name: str, period: float, seconds: float) -> Tri
 
 def peak_mb(contender: Contender) -> int | None:
     if contender.x.is_cuda:
-        return torch.cuda.max_memory_reserved(contender.x.device) // 2**20
+        # Not what is reserved: each trial's new streams leave cached blocks behind.
+        return torch.cuda.max_memory_allocated(contender.x.device) // 2**20
+    if sys.platform == "linux":  # where getrusage starts from the parent process's peak
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) // 2**10
     if sys.platform == "win32":
         return None
     import resource

@@ -1,0 +1,210 @@
+"""Score a method on a stream under a schedule. Nothing here knows of flags or files.
+
+For example, `score(method, loader, Schedule(delay=10))["accuracy"]`.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trta_runner import TRTA, Update
+
+from .. import machine
+from .metrics import Meter, percentiles
+
+__all__ = ["Part", "Schedule", "score"]
+
+Result = dict[str, Any]
+Batches = Iterable[Any]  # each starts with images and labels; the label -1 means unknown
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`delay` and `adapt_batch` are the runner's. With `fps`, images arrive on a clock."""
+
+    delay: int | None = None
+    fps: float | None = None
+    adapt_batch: int | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of the stream that gets a score of its own: a domain."""
+
+    name: str
+    batches: Batches
+    reset: bool = False  # reset the method first
+    adapt: bool = True  # if not, the method is frozen for `batches`
+    lead_in: Batches | None = None  # served and adapted on before `batches`, but not scored
+    scenes: np.ndarray | None = None  # for each image, a number that frames of one scene share
+
+
+def score(
+    method: Any,
+    stream: Batches | list[Part],
+    schedule: Schedule | None = None,
+    *,
+    learns: bool = True,
+    on_batch: Callable[[int, int], None] = lambda images, updates: None,
+    on_part: Callable[[Result, list[Meter]], None] = lambda result, meters: None,
+) -> Result:
+    """The scores of a result file, for batches of (images, labels) or for a list of `Part`s.
+
+    The default schedule is live. Unless the method `learns`, its calls do not count as updates.
+    `on_part` gets the result so far, and the meters with every prediction.
+    """
+    parts = stream if isinstance(stream, list) and stream else [stream]
+    parts = parts if isinstance(parts[0], Part) else [Part("stream", stream)]
+    meters, domains = [], []
+    with ExitStack() as stack:
+        server = Server(method, schedule or Schedule(), learns, on_batch, stack)
+        for part in parts:
+            if part.reset and meters:
+                server.reset()
+            domains.append(server.play(part))
+            meters.append(server.meter)
+            if complete := len(domains) == len(parts):
+                server.runner.close()  # a result is not complete if the last update failed
+            on_part(result := {"complete": complete, **total(domains, meters)}, meters)
+    return result
+
+
+class Server:
+    """A method in a runner, and what tells a meter what both threads do."""
+
+    def __init__(
+        self, method: Any, schedule: Schedule, learns: bool, tick: Any, stack: ExitStack
+    ) -> None:
+        if not all(isinstance(m, nn.Module) for m in (method, getattr(method, "model", None))):
+            raise ValueError("a method is an nn.Module, with the predicting network as its .model")
+        self.method, self.schedule, self.learns, self.tick = method, schedule, learns, tick
+        self.device = next(method.model.parameters(), torch.empty(0)).device
+        self.guarded = "serving" in getattr(method, "status", ())
+        self.meter, self.calls, thread = Meter(), 0, threading.get_ident()
+        self.adapted = [self.serves_adapted()]  # before the first update, and after each
+
+        def entering(*_: Any) -> None:  # not a bound method, which the runner's copies would copy
+            if threading.get_ident() == thread and self.meter.entered is None:
+                self.meter.entered = time.perf_counter()
+
+        def update(x: Tensor) -> Any:
+            with self.meter.updating(self.device):
+                logits = own_update(x)
+            if self.guarded:
+                self.adapted.append(self.serves_adapted())
+            else:
+                self.meter.learned_from(method, logits)
+            return logits
+
+        stack.enter_context(method.model.register_forward_pre_hook(entering))
+        if learns:
+            own_update = getattr(method, name := "adapt_only" if self.guarded else "forward")
+            stack.enter_context(patch.object(method, name, update))
+        # At a fixed delay a CPU does both jobs sooner in turn than with two thread teams competing.
+        in_turn = schedule.delay is not None and self.device.type == "cpu"
+        self.gives_way = bool(schedule.fps or in_turn) and schedule.delay != 0
+        priority = "server" if self.gives_way else "shared"
+        runner = TRTA(method, schedule.delay, priority, schedule.adapt_batch)
+        self.runner = stack.enter_context(runner)
+
+    def serves_adapted(self) -> bool:
+        return self.guarded and self.method.status["serving"] == "adapted"
+
+    def updates(self) -> int:
+        return self.method.status["updates"] if self.guarded else self.runner.updates * self.learns
+
+    def reset(self) -> None:
+        self.runner.reset()
+        self.calls, self.adapted = 0, [self.serves_adapted()]
+
+    def play(self, part: Part) -> Result:
+        meter = self.meter = Meter()
+        first_call, earlier, updates = self.calls, self.runner.updates, self.updates()
+        if part.lead_in is not None:
+            self.feed(self.runner, part.lead_in)
+            meter.start_scoring()
+        with nullcontext() if part.adapt else self.runner.paused():
+            # Frozen frames still need the statistics that the runner has published.
+            direct = not (part.adapt or self.schedule.adapt_batch)
+            self.feed(torch.no_grad()(self.method.model) if direct else self.runner, part.batches)
+        if not meter.curve:
+            raise ValueError(f"{part.name} has no images to score")
+        with self.runner.paused():  # the update in progress belongs to this domain
+            schedule = self.runner.schedule
+        domain = {
+            "name": part.name,
+            "adapted": part.adapt or part.lead_in is not None,
+            "updates": self.updates() - updates,
+            "adapt_seconds": meter.adapt_seconds(self.gives_way),
+            **meter.summary(part.scenes),
+        }
+        if self.schedule.fps:  # the time that the first batch took to arrive
+            domain["seconds"] += meter.ends[0] / self.schedule.fps
+        if self.guarded:
+            # How many updates had reached each call. What the runner did not serve had them all.
+            calls = range(first_call, self.calls)
+            reached = np.searchsorted([u.served for u in schedule], calls, "right").tolist()
+            reached += [len(schedule)] * (len(meter.ends) - len(calls))
+            changes = np.diff([0, *(self.adapted[n] for n in reached), 0]).nonzero()[0]
+            spans = np.array([0, *meter.ends])[changes].reshape(-1, 2).tolist()
+            return domain | {"adapted_spans": spans, "guard": self.method.status}
+        mine = schedule[earlier:] if self.learns else []
+        return domain | meter.grids([Update(b - first_call, s - first_call) for b, s in mine])
+
+    def feed(self, predict: Callable[[Tensor], Tensor], batches: Batches) -> None:
+        for images in serve(predict, batches, self.meter, self.schedule.fps, self.device):
+            self.calls += predict is self.runner
+            self.tick(images, self.updates())
+
+
+def serve(
+    predict: Callable[[Tensor], Tensor],
+    batches: Batches,
+    meter: Meter,
+    fps: float | None,
+    device: torch.device,
+) -> Iterator[int]:
+    """Predict each batch as it arrives. On a clock, a late answer delays the next batch's too."""
+    clock = None
+    for batch in batches:
+        if isinstance(batch, Tensor | dict) or len(batch) < 2:
+            raise ValueError("a batch is (images, labels), with the label -1 where it is unknown")
+        images, labels = batch[0], torch.as_tensor(batch[1]).cpu()
+        meter.saw(images, labels)
+        arrival = time.perf_counter()
+        if fps:  # a batch arrives with its last image
+            arrival = clock = arrival if clock is None else clock + len(images) / fps
+            time.sleep(max(arrival - time.perf_counter(), 0))
+        logits = predict(images.to(device))
+        machine.synchronize(device)
+        meter.served(logits, labels, arrival, time.perf_counter())
+        yield len(logits)
+
+
+def counted(domains: list[Result]) -> list[Result]:
+    """The domains that make the overall score: where some were only evaluated, those."""
+    return [domain for domain in domains if not domain["adapted"]] or domains
+
+
+def total(domains: list[Result], meters: list[Meter]) -> Result:
+    def mean(key: str) -> float | None:
+        found = [d for d in counted(domains) if d[key] is not None]
+        weights = [d["scored_images"] or d["images"] for d in found]
+        return float(np.average([d[key] for d in found], weights=weights)) if found else None
+
+    sums = ("images", "non_finite", "updates", "seconds", "adapt_seconds")
+    return {
+        "accuracy": mean("accuracy"),
+        "pmi": mean("pmi"),
+        **{key: sum(domain[key] for domain in domains) for key in sums},
+        "latency_ms": percentiles([end - start for m in meters for start, end in m.spans]),
+        "domains": list(domains),
+    }
