@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from trta_bench import data, models
+from trta_bench import data, models, userfiles
 from trta_bench.sweep import preset, runs
 
 PAPERS = [name for name in preset.names() if name.startswith(("trta-", "lpr-"))]
@@ -28,13 +28,19 @@ def written(folder, text, name="mine.toml"):
 def test_every_table_is_listed_in_order_and_documented():
     tables = [f"lpr-table{n}" for n in (1, 2, 3)] + [f"trta-table{n}" for n in range(1, 17)]
     assert [name for name in preset.names() if "table" in name] == tables
-    manual = (Path(__file__).parents[1] / "docs/reproduce.md").read_text(encoding="utf-8")
+    manual = "".join(
+        page.read_text("utf-8") for page in Path(__file__).parents[1].glob("docs/*.md")
+    )
     assert [name for name in preset.names() if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("name", preset.names())
-def test_preset_expands_into_valid_runs(name):
-    found = runs.expand(preset.load(name), {})  # checks every flag, method and keyword
+def test_preset_expands_into_valid_runs(name, monkeypatch):
+    monkeypatch.setattr(runs, "file_md5", str)  # of files under --data-root
+    monkeypatch.setattr(userfiles.Spec, "source", lambda spec: b"")
+    found = runs.expand(
+        preset.load(name), {"data_root": "."}
+    )  # checks every flag, method and keyword
     assert len({run.file for run in found}) == len(found)
     assert any(run.settings.method == "source" for run in found)
     for run in found:
@@ -131,6 +137,9 @@ def test_lpr_presets_run_in_line_as_its_code_did():
         ("metric = 'eror'\n[rows.A]", "unknown metric 'eror'"),
         ("[rows]\nA = 'tent'", "rows.A must be of type table"),
         ("", "at least one entry under [rows]"),
+        ("against = ['a']\n[rows.A]", "unknown row 'a'"),
+        ("against = [1]\n[rows.A]", "must be of type str"),
+        ("[rows.A]\nbase = 'net.py'", "as in net.py:NAME"),
         ("[rows", "mine.toml: Expected ']'"),
         ("include = 'mine.toml'", "it includes itself"),
         ("include = 'trta-tabel1'", "did you mean 'trta-table1'"),
@@ -158,12 +167,34 @@ def test_layers_grid_and_paths(tmp_path):
         set.augr.top_k = [5, 9]
         [cells."B, augr.top_k=9"]
         A = { lr = 4 }
+        [cells.B]
+        A = { lr = 5, ref_lr = 6 }
     """
     found = expand(written(tmp_path, text.replace("\n", "\r\n")))
-    assert [run.settings.lr for run in found.values()] == [3, 4, 2, 2]
+    assert [run.settings.lr for run in found.values()] == [5, 4, 2, 2]
+    assert [run.settings.ref_lr for run in found.values()] == [6, 6, None, None]
     settings = found["A", "C, augr.top_k=9"].settings
     assert settings.set == {"augr.alpha": 0.5, "augr.lambda_a": 1, "augr.top_k": 9}
     assert settings.subset == str(tmp_path / "list.txt")
+
+
+def test_columns_find_their_own_images_and_models_under_the_data_root(tmp_path):
+    text = """
+        [rows.A]
+        [columns]
+        B = { data_root = "{data_root}/b", base = "{data_root}/net.py:build" }
+        C = { data_root = "{data_root}/c", classes = "{data_root}/net.py" }
+        D = { data_root = "d" }
+    """
+    path, root = written(tmp_path, text), tmp_path / "my data"
+    root.mkdir()
+    written(root, "", "net.py")
+    b, c, d = expand(path, data_root=str(root)).values()
+    assert [Path(run.settings.data_root) for run in (b, c, d)] == [root / "b", root / "c", root]
+    assert (b.settings.base, c.settings.classes) == (f"{root}/net.py:build", f"{root}/net.py")
+    assert not b.entry["changed"]
+    with pytest.raises(ValueError, match="give --data-root, for {data_root}/b"):
+        expand(path)
 
 
 def test_include_keeps_settings_but_no_published_figure(tmp_path):
@@ -210,6 +241,16 @@ def test_flags_reach_only_the_runs_they_are_meant_for(tmp_path, monkeypatch):
         "test_vit",
         weights,
     )
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_expansion_does_work_in_proportion_to_the_cells(tmp_path, monkeypatch, tall):
+    weights, calls, real = str(written(tmp_path, "", "weights")), [], preset.Preset.cell
+    monkeypatch.setattr(preset.Preset, "cell", lambda *args: calls.append(1) or real(*args))
+    text = f"[rows.A]\n[grid]\nlr = {list(range(200))}"
+    text = "".join(f"[rows.{n}]\nlr = {n}\n" for n in range(200)) if tall else text
+    assert len(expand(written(tmp_path, text), base_weights=weights)) == 200
+    assert len(calls) <= 2 * 200
 
 
 def test_method_chooses_rows_and_seeds_replace_the_presets():

@@ -7,12 +7,14 @@ import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import trta_bench
-from trta_bench import cli, results
+from trta_bench import cli, paired, results
 from trta_bench.report import plots, summary
 from trta_bench.settings import Settings
 from trta_bench.sweep import preset, runs
@@ -97,9 +99,9 @@ def spreadsheet(out):
     return list(csv.DictReader(text(out, "mine.csv").splitlines()))
 
 
-def figures(out):
+def figures(out, window=None):
     (cells,) = summary.collect(out.glob("*.json"), pytest.fail).values()
-    return dict(plots.choose(cells))
+    return dict(plots.choose(cells, window))
 
 
 def test_mean_spread_difference_and_marks(fill, report, out):
@@ -107,8 +109,8 @@ def test_mean_spread_difference_and_marks(fill, report, out):
     assert report() == ""
     table = markdown(out)
     assert list(table["Tent"].values()) == [
-        "Tent", "49.00 ± 1.41", "53.00 ± 1.41†", "51.00 ± 1.41", "50.00", "+1.00", "2‡", "3",
-        "125.00", "2",
+        "Tent", "49.00 ± 1.41", "53.00 ± 1.41†", "51.00 ± 1.41", "50.00", "+1.00", "+6.00", "2‡",
+        "3", "125.00", "2",
     ]  # fmt: skip
     assert (table["(paper)"]["snow"], table["(difference)"]["snow"]) == ("60.00", "−7.00")
     assert "Tent,,snow,accuracy,2,53.0000,1.4142,60.0000,-7.0000,1,2,3" in text(out, "mine.csv")
@@ -224,20 +226,22 @@ def test_unlabelled_run_gets_its_pmi_plot(report, out):
     results.write(out / "video.json", result(Settings(), None, None))
     assert report([]) == ""
     assert "Mean" not in markdown(out, "runs.md")["augr"]
-    assert [axes.get_ylabel() for axes in figures(out)["stream"]().axes] == ["PMI so far (nats)"]
+    assert "stream" not in figures(out)
+    x, y = figures(out)["pmi"]().axes[0].lines[0].get_data()
+    assert y[x == 4] == 0.5 and y[x == 16] == 1
 
 
 def test_plots_show_the_results(fill, out):
     fill(PRESET + "[grid]\ndelay = [1, 10]")
-    drawn = {name: draw().axes[0] for name, draw in figures(out).items() if "=10" not in name}
+    drawn = {name: draw().axes[0] for name, draw in figures(out, 1).items() if "=10" not in name}
     assert drawn["delay"].lines[0].get_ydata().tolist() == [52, 43]
     assert drawn["gain"].images[0].get_array().tolist() == [[7, -2]]
     x, y = drawn["delay=1 stream"].lines[1].get_data()
-    assert (x[3:5], y[1], y[4]) == (pytest.approx([12, 16]), 50, 54)
-    assert drawn["delay=1 cost"].lines[1].get_xydata().tolist() == [[125, 52]]
+    assert (x[[0, 7, 8]].tolist(), y[[0, 7, 8]].tolist()) == ([1, 8, 9], [0, 100, 0])
+    assert drawn["delay=1 cost"].containers[1][0].get_xydata().tolist() == [[125, 52]]
     assert [bars[1].get_width() for bars in drawn["delay=1 entropy"].containers] == [30, 10, 20, 40]
     assert drawn["delay=1 agreement"].collections[0].get_offsets().tolist() == [[0.15, 0.85]]
-    served = drawn["delay=1 timeline"].collections[0].get_paths()
+    served = drawn["delay=1 timeline"].collections[1].get_paths()
     assert [bar.get_extents().intervalx.tolist() for bar in served] == [[0, 2], [2, 3]]
 
 
@@ -245,9 +249,9 @@ def test_a_damaged_curve_costs_only_its_plot(fill, report, out):
     fill(r"[rows.'_a $\nothing$']")
     path = next(out.glob("*.json"))
     path.write_text(path.read_text().replace('"pmi"', '"other"'))
-    assert "mine-stream.png" in report([])
+    assert "mine-pmi.png" in report([])
     assert sorted(path.name for path in out.glob("report/*.png")) == [
-        "mine-agreement.png", "mine-entropy.png", "mine-timeline.png",
+        "mine-agreement.png", "mine-entropy.png", "mine-stream.png", "mine-timeline.png",
     ]  # fmt: skip
     with Image.open(out / "report/mine-entropy.png") as image:
         assert len(set(image.convert("L").tobytes())) > 50
@@ -260,3 +264,190 @@ def test_tables_do_not_need_matplotlib(fill, report, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert 'pip install ".[plots]"' in report([], status=1)
     assert "Tent" in markdown(out)
+
+
+CAMERA = """
+against = ["Plain"]
+[settings]
+dataset = "folder"
+corruption = ["clean", "fog", "clean"]
+[rows]
+Source = { method = "source" }
+Plain = { method = "tent" }
+Guarded = { method = "tent", guard = true }
+"""
+NAMES = ["clean", "generated fog", "clean (2)"]
+RIGHT = {"Source": [80, 10, 80], "Plain": [50, 30, 50], "Guarded": [80, 40, 80]}  # of each 100
+
+
+def hits(row, number, seed):
+    """Spread evenly, and right wherever a worse row is. Seed 1 gets two more in each domain."""
+    return np.arange(100) * 61 % 100 < RIGHT[row][number] + 2 * seed
+
+
+@pytest.fixture
+def camera(out):
+    """Saves results with a score for each image."""
+
+    def save(text=CAMERA, seeds=(0,), change=lambda row, found: None):
+        (out.parent / "mine.toml").write_text(text, encoding="utf-8")
+        for run in runs.expand(preset.load(str(out.parent / "mine.toml")), {}, seeds=seeds):
+            row, seed, first = run.entry["row"], run.settings.seed, run.settings.adapt_first or 0
+            found = result(run.settings, 0, 0) | {"sweep": run.entry, "images": 300}
+            domains = []
+            for number, name in enumerate(NAMES):
+                right, scored = hits(row, number, seed), np.arange(100) >= first
+                domain = found["domains"][0] | {"name": name, "images": 100, "stream": str(seed)}
+                domain |= paired.pack(right, scored, np.arange(100) + 100 * number)
+                domain["accuracy"] = 100 * right[scored].mean()
+                domain["timeline"] = domain["timeline"] | {"starts": [0.5, 2.5]}
+                if run.settings.guard:
+                    domain["adapted_spans"] = [[], [[25, 100]], [[0, 15]]][number]
+                domains.append(domain)
+            found |= {"domains": domains, "accuracy": np.mean([d["accuracy"] for d in domains])}
+            found |= {"adapt_seconds": 0 if row == "Source" else 0.3 * (first or 1)}
+            change(row, found)
+            results.write(out / run.file, found)
+
+    return save
+
+
+def by_hand(row, other, numbers=(0, 1, 2)):
+    gains = np.concatenate([100.0 * hits(row, n, 0) - 100.0 * hits(other, n, 0) for n in numbers])
+    return gains.mean(), gains.std(ddof=1) / len(gains) ** 0.5
+
+
+def test_gains_are_paired_against_the_source_and_a_named_row(camera, report, out):
+    camera()
+    assert report() == ""
+    guarded, plain = markdown(out)["Guarded"], markdown(out)["Plain"]
+    assert guarded["Gain"] == "{:+.2f} ± {:.2f}".format(*by_hand("Guarded", "Source"))
+    assert guarded["Over Plain"] == "{:+.2f} ± {:.2f}".format(*by_hand("Guarded", "Plain"))
+    assert (guarded["Served adapted (%)"], guarded["ms an update"]) == ("30", "50.0")
+    assert plain["Gain"].startswith("−13.33 ± ")
+    assert plain["Over Plain"] == plain["Served adapted (%)"] == ""
+    assert "{:+.2f} ± {:.2f}".format(*by_hand("Guarded", "Plain", [1])) in text(out)
+    (fog,) = [r for r in spreadsheet(out) if (r["row"], r["domain"]) == ("Guarded", NAMES[1])]
+    keys = ["gain", "gain_se", "gain over Plain", "gain_se over Plain", "served_adapted"]
+    expected = [*by_hand("Guarded", "Source", [1]), *by_hand("Guarded", "Plain", [1]), 75]
+    assert [float(fog[key]) for key in keys] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_gain_uses_only_the_seeds_that_both_have(camera, report, out):
+    camera(seeds=[0, 1])
+    next(out.glob("source-seed-0-*")).unlink()
+    report()
+    assert markdown(out)["Guarded"]["Gain"].startswith("+10.00 ± ")
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_other_images_or_a_released_result_give_no_standard_error(camera, report, out, released):
+    def change(row, found):
+        for domain in found["domains"] if row == "Source" else []:
+            domain["stream"] = "other"
+            for key in ("stream", "correct", "scenes") * released:
+                del domain[key]
+
+    camera(change=change)
+    report()
+    assert markdown(out)["Guarded"]["Gain"] == "+10.00"
+
+
+@pytest.mark.parametrize(
+    "damage", [{"correct": "AA=="}, {"scenes": "AAAA"}, {"correct": 3}, {"adapted_spans": [[1]]}]
+)
+def test_damaged_scores_cost_only_their_file(camera, report, out, damage):
+    camera(change=lambda row, found: found["domains"][1].update(damage if row == "Plain" else {}))
+    assert "plain-seed-0" in report() and list(markdown(out)) == ["Source", "Guarded"]
+
+
+def test_many_streams_run_down_the_overview_and_say_generated(camera, report, out):
+    camera(CAMERA + "[grid]\nseverity = [1, 2, 3, 4, 5]")
+    report()
+    header, _, first, *rest = text(out).split("\n\n")[2].splitlines()
+    assert [name.strip() for name in header.split("|")[2:-1]] == [
+        "Source", "Plain", "Gain", "ms an update",
+        "Guarded", "Gain", "Over Plain", "Served adapted (%)", "ms an update",
+    ]  # fmt: skip
+    assert first.startswith("| severity=1 (generated) |") and len(rest) == 4
+
+
+@pytest.mark.parametrize("name", ["generated fog", "mixed"])
+def test_a_run_of_one_generated_domain_says_so(report, out, name):
+    found = result(Settings(dataset="folder", corruption=["fog"]), 1, 1)
+    results.write(out / "a.json", found | {"domains": [found["domains"][0] | {"name": name}]})
+    report()
+    assert name in markdown(out, "runs.md")["augr"]
+    assert all("Generated corruptions" in text(out, f"runs.{end}") for end in ("md", "tex"))
+    assert "(generated)" in figures(out)["pmi"]().get_suptitle()
+
+
+def test_released_and_later_results_share_a_cell(report, out):
+    old = json.loads((Path(__file__).parent / "release/result.json").read_text())
+    results.write(out / "old.json", old)
+    settings = asdict(Settings()) | old["settings"] | {"seed": 1}
+    results.write(out / "new.json", old | {"settings": settings, "adapt_seconds": 1})
+    report()
+    assert markdown(out, "runs.md")["tent"]["Seeds"] == "2"
+
+
+def test_untimed_runs_show_no_time(camera, report, out):
+    untimed = {"timed": False, "adapt_seconds": None}
+    camera(change=lambda row, found: found.update(untimed if row == "Plain" else {}))
+    report()
+    plain = markdown(out)["Plain"]
+    assert plain["ms an image"] == plain["ms an update"] == ""
+    assert [figures(out)[k].args[0][1].row for k in ("cost", "timeline")] == ["Guarded"] * 2
+
+
+def test_the_stream_plot_shows_each_shift_the_seeds_and_the_guard(camera, out):
+    camera(seeds=[0, 1])
+    figure = figures(out)["stream"]()
+    axes, strip = figure.axes
+    assert [text.get_text() for text in figure.legends[0].texts] == list(RIGHT)
+    names = [text.get_text() for text in axes.child_axes[0].get_xticklabels()]
+    assert names == ["clean", "generated fog", "clean"]
+    for line, right in zip(axes.lines, RIGHT.values(), strict=True):
+        assert line.get_ydata() == pytest.approx(np.repeat(right, 100) + 1, abs=6)
+    bands = figures(out, 400)["stream"]().axes[0].collections  # each window is a whole domain
+    assert len(bands) == 3
+    for band in bands:
+        corners = band.get_paths()[0].vertices
+        assert np.ptp(corners[corners[:, 0] == 150, 1]) == pytest.approx(2 * 2**0.5)
+    spans = [p.get_extents().intervalx.tolist() for c in strip.collections for p in c.get_paths()]
+    assert spans == [[125, 200], [200, 215]] * 2
+
+
+def test_the_timeline_tells_waiting_from_predicting(camera, out):
+    camera()
+    waits, predicts, _ = figures(out)["timeline"]().axes[0].collections[:3]
+    assert [p.get_extents().intervalx.tolist() for p in waits.get_paths()] == [[0, 0.5], [1, 2.5]]
+    assert [p.get_extents().intervalx.tolist() for p in predicts.get_paths()] == [
+        [0.5, 2],
+        [2.5, 3],
+    ]
+
+
+def test_accuracy_against_adaptation_time_has_a_panel_for_each_model(camera, out):
+    camera(CAMERA + "[columns]\nA = {}\nB = { base = 'resnet18' }\n[grid]\nadapt_first = [10, 40]")
+    figure = figures(out)["adapt-time"]()
+    assert [axes.get_title() for axes in figure.axes] == ["A", "B"]
+    plain = figure.axes[1].lines[0]
+    scores = [100 * np.mean([hits("Plain", n, 0)[k:] for n in range(3)]) for k in (10, 40)]
+    assert plain.get_label() == "Plain" and plain.get_xdata() == pytest.approx([1, 4])
+    assert plain.get_ydata() == pytest.approx(scores)
+
+
+def test_only_the_named_plots_are_drawn(camera, report, out):
+    camera()
+    report(["--plots", "stream"])
+    assert [path.name for path in out.glob("report/*.png")] == ["mine-stream.png"]
+    assert "did you mean 'stream'" in report(["--plots", "steam"], status=1)
+
+
+def test_plots_come_in_each_format(report, out):
+    results.write(out / "video.json", result(Settings(), None, None) | {"timed": False})
+    assert report(["--formats", "pdf", "svg", "png"]) == ""
+    for end, mark in {"pdf": b"%PDF", "svg": b"<svg", "png": b"PNG"}.items():
+        assert mark in (out / f"report/runs-pmi.{end}").read_bytes()[:300]
+    assert "at least 1" in report(["--window", "0"], status=1)

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ import sys
 import time
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from threading import Thread
+from pathlib import Path
+from threading import Event, Thread
 from types import SimpleNamespace
 
 import pytest
@@ -19,9 +21,10 @@ import timm
 import torch
 import trees
 
-from trta_bench import cli, data, sweep
+import tent
+from trta_bench import cli, data, values
 from trta_bench.run import evaluate
-from trta_bench.sweep import preset, runs, slurm
+from trta_bench.sweep import jobs, preset, runs, slurm
 
 PRESET = """
 seeds = [0, 1]
@@ -142,12 +145,12 @@ def test_from_preset_to_report(trta, root, tmp_path, line, protocol, domains):
     assert not any(row["paper"] for row in table)
     drawn = {path.stem.rpartition("-")[2] for path in tmp_path.glob("out/report/*.png")}
     assert drawn == (
-        {"stream", "timeline", "cost", "agreement", "entropy"} if "table1" in line else set()
+        {"stream", "pmi", "timeline", "cost", "agreement", "entropy"} if "table1" in line else set()
     )
 
 
 def test_interrupted_sweep_redoes_only_what_is_unfinished(trta, mine, started, tmp_path):
-    real = sweep.save
+    real = jobs.save
 
     def save(result, cells, out):
         real(result, cells, out)
@@ -155,7 +158,7 @@ def test_interrupted_sweep_redoes_only_what_is_unfinished(trta, mine, started, t
             raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sweep, "save", save)
+        patch.setattr(jobs, "save", save)
         assert trta(mine)[0] == 130
     assert [result["complete"] for result in saved(tmp_path / "out")] == [True, False, True]
     (path,) = tmp_path.glob("out/source-seed-0-*")
@@ -179,6 +182,32 @@ def test_other_settings_are_run_again_and_overwrite_nothing(trta, mine, started,
     assert len(started) == len(saved(tmp_path / "out")) == 5
 
 
+@pytest.mark.parametrize("dies", [False, True])
+def test_two_workers_share_a_folder(trta, mine, started, tmp_path, monkeypatch, dies):
+    """The other worker is inside the first run until this one has done the last."""
+    plan = runs.expand(preset.load("mine.toml"), {})
+    real, inside, last = jobs.attempt, Event(), Event()
+
+    def attempt(cells, out):
+        if not inside.is_set():
+            inside.set()
+            if last.wait(60) and dies:
+                return
+        real(cells, out)
+        if cells[0].key == plan[-1].key:
+            last.set()
+
+    monkeypatch.setattr(jobs, "attempt", attempt)
+    other = Thread(target=list, args=[jobs.run_here([plan[:1]], tmp_path / "out")])
+    other.start()
+    inside.wait(60)
+    status, text = trta(mine)
+    assert [result["complete"] for result in saved(tmp_path / "out")] == [True] * 4
+    other.join()
+    assert status == 0 and text.count("another worker has it") == 1
+    assert started == [("tent", 0), ("source", 1), ("tent", 1), ("source", 0)]
+
+
 def test_a_renamed_result_is_judged_by_its_contents(trta, mine, started, tmp_path):
     trta(f"{mine} --rows Tent")
     first, second = sorted(tmp_path.glob("out/*.json"))
@@ -196,6 +225,104 @@ def test_a_files_contents_are_part_of_the_settings(tmp_path, flag):
         return runs.expand(preset.load("trta-table1"), given, ["AUGR"])[0].key
 
     assert key("b", "one") == key("a", "one") != key("a", "two")
+
+
+def test_a_later_flag_counts_only_away_from_its_default(trta, mine):
+    line = f"{mine} --rows Tent --seed 0"
+    trta(line)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(values.DEFAULTS, "next_year", 7)
+        assert values.essential({"next_year": 8})["next_year"] == 8
+        assert "1 runs, 1 done" in trta(line)[1]
+    assert "1 runs, 0 done" in trta(f"{line} --adapt-first 4 --dry-run")[1]
+
+
+OWN = """
+[settings]
+dataset = "cifar100-c"
+corruption = ["fog"]
+base = "code/net.py:build"
+batch_size = 4
+delay = 1
+device = "cpu"
+workers = 0
+[rows]
+Tent = { method = "tent" }
+Mine = { method = "code/mine.py:Mine" }
+Guided = { method = "code/mine.py:Mine+augr", ref = "code/net.py:build" }
+"""
+NET = """
+import pathlib, torch
+from torch import nn
+pathlib.Path(__file__).with_suffix(".ran").touch()
+
+def build():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 100))
+"""
+
+
+@pytest.fixture
+def own(root, tmp_path):
+    """A preset in another folder, with a model and a method beside it that note being run."""
+    (code := tmp_path / "my work/code").mkdir(parents=True)
+    (code.parent / "own.toml").write_text(OWN)
+    (code / "net.py").write_text(NET)
+    copy = Path(tent.__file__).read_text("utf-8").replace("class Tent", "class Mine")
+    (code / "mine.py").write_text(f"{copy}\nopen(__file__ + '.ran', 'w').close()\n", "utf-8")
+    return f"sweep 'my work/own.toml' --data-root {shlex.quote(str(root))} --out out", code
+
+
+def test_own_files_are_announced_and_a_dry_run_runs_none(trta, own):
+    line, code = own
+    status, text = trta(f"{line} --dry-run")
+    assert status == 0 and not list(code.glob("*.ran"))
+    assert set(text.splitlines()[:2]) == {
+        f"own runs the Python file {code / name}" for name in ("net.py", "mine.py")
+    }
+    status, text = trta(f"{line} --dry-run --rows Mine --set steps=2")
+    assert "--set steps=2" in text and "Python file" in text.splitlines()[0]
+
+
+def test_own_files_count_by_their_contents(trta, own, tmp_path):
+    line, code = own
+    status, text = trta(line)
+    assert status == 0, text
+    guided, copied, original = saved(tmp_path / "out")
+    assert copied["pmi"] == original["pmi"] != guided["pmi"]
+    moved = code.parent.rename(tmp_path / "moved")
+    line = line.replace("my work", "moved")
+    assert "3 runs, 3 done" in trta(line)[1]
+    with open(moved / "code/mine.py", "a") as file:
+        file.write("# edited\n")
+    assert "3 runs, 1 done" in trta(line)[1]
+    rows = re.findall(r"\| Mine \(method=sha256:\w{8}:Mine\) ", trta("report out --no-plots")[1])
+    assert len(set(rows)) == 2
+    with open(moved / "code/net.py", "a") as file:
+        file.write("# edited\n")
+    assert "3 runs, 0 done" in trta(f"{line} --dry-run")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mine.py", None, "mine.py is not a file"),
+        ("mine.py", "x = 1\n1 / 0", "mine.py, line 2: ZeroDivisionError"),
+        ("net.py", "def make(): ...", "no function or class 'build': it defines make"),
+    ],
+)
+def test_a_broken_file_stops_the_sweep_before_any_run(trta, own, started, name, text, message):
+    line, code = own
+    (code / name).write_text(text) if text else (code / name).unlink()
+    status, printed = trta(line)
+    assert status == 1 and message in printed and not started
+
+
+def test_a_file_edited_during_a_sweep_is_not_filed_as_the_old_one(trta, own, monkeypatch):
+    line, code = own
+    monkeypatch.setattr(evaluate, "run", lambda *_, **__: (code / "mine.py").write_text("# new"))
+    status, text = trta(f"{line} --rows Tent Mine")
+    assert status == 1 and "mine.py:Mine has changed since the sweep began" in text
 
 
 def test_equal_cells_share_one_run(trta, mine, started, tmp_path):
@@ -255,7 +382,7 @@ def test_what_is_missing_is_named_before_any_run(trta, started, line, message):
 def test_list_is_quick():
     code = "import sys; sys.modules['torch'] = None; from trta_bench import cli; cli.main()"
     command = [sys.executable, "-c", code, "sweep", "--list"]
-    text = subprocess.check_output(command, cwd=preset.FOLDER.parents[1], text=True)
+    text = subprocess.check_output(command, cwd=preset.FOLDER.parents[2], text=True)
     assert [line.split()[0] for line in text.splitlines()] == preset.names()
 
 
@@ -273,8 +400,8 @@ def test_image_list_is_checked_and_fetched_once(trta, root, server, tmp_path, mo
     listed = "n01494475/ILSVRC2012_val_00000002.JPEG\nn01443537/ILSVRC2012_val_00000001.JPEG\n"
     remote = tmp_path / "remote.txt"
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(sweep, "ROBUSTBENCH_URL", f"{server}/{remote.name}")
-    monkeypatch.setattr(sweep, "ROBUSTBENCH_MD5", hashlib.md5(listed.encode()).hexdigest())
+    monkeypatch.setattr(jobs, "ROBUSTBENCH_URL", f"{server}/{remote.name}")
+    monkeypatch.setattr(runs, "ROBUSTBENCH_MD5", hashlib.md5(listed.encode()).hexdigest())
     line = f"sweep lpr-figure5b --corruption fog {stand_ins(root)} --rows"
     remote.write_text("<html>")
     status, text = trta(f"{line} Source")
@@ -310,11 +437,20 @@ def test_slurm_runs_jobs_and_reports_a_failed_one(trta, mine, tmp_path):
 
 
 @on_slurm
+def test_slurm_runs_own_files(trta, own, tmp_path):
+    status, text = trta(f"{own[0]} --rows Guided --slurm time=1 cpus-per-task=2")
+    assert status == 0, text
+    assert saved(tmp_path / "out")[0]["settings"]["digests"].keys() == {"method", "base", "ref"}
+
+
+@on_slurm
 def test_slurm_jobs_are_neither_doubled_nor_lost(trta, mine, monkeypatch):
     line, seen = f"{mine} --slurm begin=now+600", []
+    monkeypatch.setenv("SBATCH_JOB_NAME", "other")
+    monkeypatch.setenv("SQUEUE_STATES", "running")
 
     def queue():
-        return subprocess.check_output(["squeue", "-hro", "%j"], text=True).split()
+        return subprocess.check_output(["squeue", "-hro", "%j", "-t", "pending"], text=True).split()
 
     def restart_then_interrupt(seconds):
         seen.extend([trta(line)[1], queue()])

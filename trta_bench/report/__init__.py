@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from .. import results
+from ..settings import require_known
 from ..values import slug
 from . import summary, tables
 
@@ -13,9 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="results of sweeps or single runs")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: DIR/report")
     parser.add_argument("--no-plots", action="store_true", help="write only the tables")
+    parser.add_argument("--plots", nargs="+", metavar="NAME", help="only these, such as stream")
+    parser.add_argument(
+        "--formats", nargs="+", default=["png"], choices=("png", "pdf", "svg"), help="of the plots"
+    )
+    parser.add_argument(
+        "--window", type=int, metavar="N", help="images in the moving window (half a domain)"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.window is not None and args.window < 1:
+        raise ValueError(f"--window must be at least 1, not {args.window}")
     folder = args.folder.expanduser()
     out = (args.out or folder / "report").expanduser()
     files = sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
@@ -49,13 +59,18 @@ def main(args: argparse.Namespace) -> int:
         from . import plots
     except ImportError as error:
         raise ImportError(f'no plots ({error}): pip install ".[plots]"') from None
-    for name, cells in presets.items():
-        drawings = plots.choose(cells)
-        names = distinct([slug(kind) for kind, _ in drawings])
-        for kind, (_, draw) in zip(names, drawings, strict=True):
-            path = out / f"{stems[name]}-{kind}.png"
+    drawings = [
+        (f"{stems[name]}-{slug(title)}", title.split()[-1], draw)
+        for name, cells in presets.items()
+        for title, draw in plots.choose(cells, args.window)
+    ]
+    for kind in args.plots or []:
+        require_known(kind, sorted({kind for _, kind, _ in drawings}), "plot")
+    for stem, (_, kind, draw) in zip(distinct([d[0] for d in drawings]), drawings, strict=True):
+        if kind in (args.plots or [kind]):
+            path, *others = (out / f"{stem}.{end}" for end in args.formats)
             try:
-                plots.save(draw, path)
+                plots.save(draw, path, *others)
             except (KeyError, IndexError, TypeError, ValueError) as error:
                 left_out(f"{path}, for a result's curves are damaged ({error!r})")
     show(f"Plots are in {out}")

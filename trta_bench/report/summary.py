@@ -1,23 +1,21 @@
 """From result files to cells: the runs that differ only by their seed, with their statistics."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import results
-from ..settings import Settings
-from ..values import Values, describe, flatten, without
+from .. import paired, results
+from ..values import ADAPTING, Values, describe, essential, without
 
 T = TypeVar("T")
-STREAM = (
-    "dataset", "data_root", "corruption", "severity", "order", "subset", "limit", "classes",
-    "protocol",
-)  # fmt: skip
-MODEL = ("base", "base_weights", "no_normalize")
+UNADAPTED = ""  # among the names of the rows to compare with
+MODEL = ("base", "base_weights", "no_normalize", "image_size")
+SERVING = (*ADAPTING, "method", "source_images", "fps", "batch_size", "precision", "compare")
 
 # What a report reads. A list stands for any number of such items, and a key may end in "?".
 NUMBER = (int, float)
@@ -25,19 +23,22 @@ SCORE = (int, float, type(None))
 DOMAIN = {
     "name": str, "accuracy": SCORE, "images": int, "updates": int, "adapted": bool,
     "curve": {"images": [int]}, "timeline": {"predictions": [[NUMBER]], "updates": [[NUMBER]]},
+    "adapted_spans?": [[int]], "stream?": str, "correct?": str, "scored?": str, "scenes?": str,
 }  # fmt: skip
 SWEEP = {
     "preset": str, "title": str, "notes": [str], "metric": str, "row": str, "column": str,
     "position": [int], "request": {"method": str}, "changed": dict, "inferred": bool,
     "published": {"paper?": NUMBER, "paper_domains?": [NUMBER], "misprint?": str},
+    "against?": [str],
 }  # fmt: skip
 RESULT = {
-    "complete": bool, "settings": {"method": str, "seed": int}, "accuracy": SCORE, "images": int,
-    "seconds": NUMBER, "domains": [DOMAIN], "sweep?": SWEEP,
+    "complete": bool, "settings": {"method": str, "seed": int, "digests?": dict},
+    "accuracy": SCORE, "images": int, "updates": int, "seconds": NUMBER, "domains": [DOMAIN],
+    "adapt_seconds?": SCORE, "non_finite?": int, "sweep?": SWEEP,
 }  # fmt: skip
 
 
-@dataclass
+@dataclass(eq=False)
 class Cell:
     row: str  # unique in its column
     column: str
@@ -45,6 +46,8 @@ class Cell:
     settings: Values  # flat, without the seed
     results: list[Values]  # one a seed
     source: "Cell | None" = None  # the unadapted model on the same stream
+    rivals: "dict[str, Cell]" = field(default_factory=dict)  # the rows of the preset's `against`
+    gains: dict[Any, paired.Gain | None] = field(default_factory=dict)  # pairing is slow
 
     @property
     def domains(self) -> list[str]:
@@ -53,6 +56,18 @@ class Cell:
     @property
     def adapts(self) -> bool:
         return self.settings["method"] != "source"
+
+    @property
+    def generated(self) -> bool:
+        """Whether we made the corruptions or the frames. Released mixed runs do not say so."""
+        shifted = set(self.settings.get("corruption") or []) - {"clean"}
+        ordered = self.settings.get("order") is not None
+        ours = self.settings.get("dataset") == "folder" and bool(shifted or ordered)
+        return ours or any("generated " in name for name in self.domains)
+
+    @property
+    def timed(self) -> bool:
+        return all(result.get("timed", True) for result in self.results)
 
     @property
     def partial(self) -> bool:
@@ -81,10 +96,33 @@ class Cell:
 
     def gain(self, domain: str | None = None) -> float | None:
         """Points of accuracy above the unadapted model."""
-        own, source = self.score(domain)[0], self.source.score(domain)[0] if self.source else None
-        if own is None or source is None:
+        found = self.over(UNADAPTED, domain)
+        return None if found is None else round(found.gain, 9)
+
+    def over(self, rival: str, domain: str | None = None) -> paired.Gain | None:
+        """The gain over a row of `against`, or over `UNADAPTED`."""
+        other = self.source if rival == UNADAPTED else self.rivals.get(rival)
+        if other and (other, domain) not in self.gains:
+            self.gains[other, domain] = self.less(other, domain)
+        return self.gains.get((other, domain))
+
+    def less(self, other: "Cell", domain: str | None) -> paired.Gain | None:
+        """Paired on the seeds that both have run, or else the difference of the two means."""
+        ours, theirs = self.scored(domain), other.scored(domain)
+        pairs = [(part, theirs[key]) for key, part in ours.items() if key in theirs]
+        if found := paired.gain(pairs):
+            return found
+        own, others = self.score(domain)[0], other.score(domain)[0]
+        if own is None or others is None:
             return None
-        return round(source - own if self.entry["metric"] == "error" else own - source, 9)
+        return paired.Gain(others - own if self.entry["metric"] == "error" else own - others, None)
+
+    def scored(self, domain: str | None = None) -> dict[tuple[int, str], Values]:
+        """The domains behind a score, by seed and name. Across domains, not the first."""
+        every = {(r["settings"]["seed"], d["name"]): d for r in self.results for d in r["domains"]}
+        if domain is not None:
+            return {key: part for key, part in every.items() if part["name"] == domain}
+        return {key: part for key, part in every.items() if not part["adapted"]} or every
 
     def paper(self, domain: str | None = None) -> float | None:
         if domain is None:
@@ -100,6 +138,23 @@ class Cell:
     def milliseconds(self) -> float:
         return statistics.fmean(1000 * r["seconds"] / max(r["images"], 1) for r in self.results)
 
+    def adapt_seconds(self) -> float | None:
+        """The time spent on updates in one run."""
+        seconds: list[Any] = [result.get("adapt_seconds") for result in self.results]
+        return None if None in seconds else statistics.fmean(seconds)
+
+    def update_milliseconds(self) -> float | None:
+        seconds, count = self.adapt_seconds(), statistics.fmean(r["updates"] for r in self.results)
+        return 1000 * seconds / count if seconds and count else None
+
+    def served_adapted(self, domain: str | None = None) -> float | None:
+        """The percentage of images for which the guard served the adapted model."""
+        every = [d for r in self.results for d in r["domains"] if domain in (None, d["name"])]
+        if not every or any("adapted_spans" not in part for part in every):
+            return None
+        adapted = sum(end - first for part in every for first, end in part["adapted_spans"])
+        return 100 * adapted / max(sum(part["images"] for part in every), 1)
+
 
 def collect(paths: Iterable[Path], warn: Callable[[str], None]) -> dict[str, list[Cell]]:
     """The cells of each preset; "runs" holds those of `trta run`. Unusable files go to `warn`."""
@@ -112,7 +167,7 @@ def collect(paths: Iterable[Path], warn: Callable[[str], None]) -> dict[str, lis
             continue
         entry = result["sweep"]
         place = [entry[key] for key in ("preset", "row", "column")]
-        key = repr([place, sorted(experiment(result).items()), result["settings"]["seed"]])
+        key = repr([place, experiment(result), result["settings"]["seed"]])
         if key in found:
             older, newer = sorted([found[key], (path, result)], key=lambda p: p[0].stat().st_mtime)
             warn(f"{older[0]} has the settings and seed of the newer {newer[0].name}")
@@ -132,11 +187,20 @@ def read(path: Path) -> Values:
     require_shape(result, RESULT, f"{path} is damaged: result")
     if not result["complete"] or not result["domains"]:
         raise ValueError(f"{path} is from a run that has not finished")
-    flags = {s.name: result["settings"].get(s.name) for s in fields(Settings)}
+    try:
+        for domain in result["domains"]:
+            if "correct" in domain:
+                paired.gain([(domain, domain)])
+            if any(len(span) != 2 for span in domain.get("adapted_spans", [])):
+                raise ValueError("a span needs a first image and an end")
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    flags = result["settings"]
+    edits = {f"{role}.file": digest for role, digest in flags.get("digests", {}).items()}
     plain = {
         "preset": "runs", "title": "", "notes": [], "metric": "accuracy", "row": flags["method"],
-        "column": "", "position": [], "request": flatten(flags), "changed": {}, "inferred": False,
-        "published": {},
+        "column": "", "position": [], "request": essential(flags) | edits, "changed": {},
+        "inferred": False, "published": {},
     }  # fmt: skip
     return {"sweep": plain} | result
 
@@ -156,7 +220,7 @@ def require_shape(value: Any, shape: Any, where: str) -> None:
 
 
 def experiment(result: Values) -> Values:
-    return without(result["sweep"]["request"], "seed", "device", "workers")
+    return dict(sorted(without(result["sweep"]["request"], "seed", "device", "workers").items()))
 
 
 def arrange(found: list[Values]) -> list[Cell]:
@@ -169,7 +233,7 @@ def arrange(found: list[Values]) -> list[Cell]:
         for shared in [experiment(runs[0])]
     ]
     plain = [cell for cell in cells if not cell.entry["position"]]
-    streams = [key for key in differing(plain) if key in STREAM]
+    streams = [key for key in differing(plain) if not among(key, *SERVING, *MODEL)]
     for cell in plain:
         cell.column = label(cell, streams)
     for row in group(cells, lambda cell: cell.row).values():
@@ -177,14 +241,29 @@ def arrange(found: list[Values]) -> list[Cell]:
         for cell in row:
             cell.row += f" ({suffix})" if (suffix := label(cell, keys)) else ""
 
-    def unadapted(cell: Cell) -> str:
-        resolved = cell.settings | {"base": cell.results[0]["settings"].get("base")}
-        return repr([resolved.get(key) for key in STREAM + MODEL])
-
-    sources = {unadapted(cell): cell for cell in cells if not cell.adapts}
-    for cell in cells:
-        cell.source = sources.get(unadapted(cell)) if cell.adapts else None
+    sources = {task(cell): cell for cell in cells if not cell.adapts}
+    names = dict.fromkeys(name for cell in cells for name in cell.entry.get("against", []))
+    for same in group(cells, lambda cell: repr([cell.column, task(cell, *MODEL)])).values():
+        rows = group(same, lambda cell: cell.entry["row"])
+        for cell in same:
+            cell.source = sources.get(task(cell)) if cell.adapts else None
+            for name in names:
+                if (
+                    name in rows and name != cell.entry["row"] and cell.adapts
+                ):  # the nearest of them
+                    cell.rivals[name] = min(rows[name], key=lambda c: len(differing([c, cell])))
     return sorted(cells, key=lambda c: (c.entry["position"], c.adapts, c.row, c.column))
+
+
+def task(cell: Cell, *ignored: str) -> str:
+    """The stream and the model. A flag that we know nothing of is taken to change them."""
+    base = cell.settings.get("base") or cell.results[0]["settings"].get("base")
+    values = cell.settings | {"base": base}
+    return repr({k: v for k, v in values.items() if not among(k, *SERVING, *ignored)})
+
+
+def among(key: str, *flags: str) -> bool:
+    return key.partition(".")[0] in flags
 
 
 def differing(cells: list[Cell]) -> list[str]:
@@ -194,7 +273,14 @@ def differing(cells: list[Cell]) -> list[str]:
 
 def label(cell: Cell, keys: Iterable[str]) -> str:
     values = {key: cell.settings[key] for key in keys if cell.settings.get(key) not in (None, [])}
-    return describe({k: v[:12] if str(v).startswith("md5:") else v for k, v in values.items()})
+    return re.sub(r"((?:md5|sha256):\w{8})\w+", r"\1", describe(values))
+
+
+def heading(cells: list[Cell]) -> str:
+    """The name of these cells' column, which must not pass generated images off as a benchmark."""
+    name = cells[0].column
+    unsaid = any(cell.generated for cell in cells) and "generated" not in name.lower()
+    return f"{name} (generated)" if name and unsaid else name
 
 
 def by_column(cells: list[Cell]) -> dict[str, list[Cell]]:

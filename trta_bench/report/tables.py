@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..results import as_text
 from ..values import describe, join
-from .summary import Cell, by_column, group
+from .summary import UNADAPTED, Cell, by_column, group, heading
 
 BELOW, INFERRED, MISPRINT = "†", "‡", "§"
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -27,38 +27,70 @@ class Table:
 def build(cells: list[Cell]) -> list[Table]:
     """An overview if there are several columns, then each column domain by domain."""
     metric, columns = f"{cells[0].entry['metric'].capitalize()} (%)", by_column(cells)
-    tables = [Table(metric, overview(cells))] if len(columns) > 1 else []
-    for name, column in columns.items():
-        tables.append(Table(f"{metric}: {name}" if name else metric, detail(column)))
+    rivals = compared_with(cells)
+    tables = [Table(metric, overview(cells, rivals))] if len(columns) > 1 else []
+    for column in columns.values():
+        where = f": {name}" if (name := heading(column)) else ""
+        domains = list(dict.fromkeys(domain for cell in column for domain in cell.domains))
+        tables.append(Table(metric + where, detail(column, domains, rivals)))
+        for rival in rivals if len(domains) > 1 else []:
+            lines = [[c.row, *(gain(c, rival, d) for d in [*domains, None])] for c in column]
+            if lines := [line for line in lines if any(line[1:])]:
+                caption = f"Gain over {rival or 'the unadapted model'} (points){where}"
+                tables.append(Table(caption, [["Method", *domains, "Mean"], *lines]))
     return tables
 
 
-def overview(cells: list[Cell]) -> list[list[str]]:
-    columns = by_column(cells)
-    lines = [["Method", *(text for name in columns for text in (name, "Paper", "Difference"))]]
-    for name, row in group(cells, lambda cell: cell.row).items():
-        texts = {cell.column: [score(cell), paper(cell), difference(cell)] for cell in row}
-        lines.append([name, *(text for c in columns for text in texts.get(c, ["", "", ""]))])
+def compared_with(cells: list[Cell]) -> list[str]:
+    return list(dict.fromkeys([UNADAPTED, *(name for cell in cells for name in cell.rivals)]))
+
+
+def beside(cell: Cell, rivals: list[str]) -> list[tuple[str, str]]:
+    """What stands after a cell's score, with the headers."""
+    return [
+        ("Paper", paper(cell)),
+        ("Difference", difference(cell)),
+        *((f"Over {rival}" if rival else "Gain", gain(cell, rival)) for rival in rivals),
+        ("Served adapted (%)", number(cell.served_adapted(), ".0f")),
+        ("ms an update", number(cell.update_milliseconds(), ".1f")),
+    ]
+
+
+def overview(cells: list[Cell], rivals: list[str]) -> list[list[str]]:
+    """Many columns with few rows are turned on their side."""
+    rows = list(group(cells, lambda cell: cell.row).items())
+    columns = [(heading(column), column) for column in by_column(cells).values()]
+    turned = len(columns) > max(len(rows), 4)
+    down, across = (columns, rows) if turned else (rows, columns)
+    headers = [header for header, _ in beside(cells[0], rivals)]
+    place = {cell: number for number, (_, same) in enumerate(across) for cell in same}
+    lines = [["" if turned else "Method", *(t for name, _ in across for t in (name, *headers))]]
+    for name, same in down:
+        texts = {place[c]: [score(c), *(text for _, text in beside(c, rivals))] for c in same}
+        blank = [""] * (1 + len(headers))
+        lines.append([name, *(text for n in range(len(across)) for text in texts.get(n, blank))])
     return without_blank_columns(lines)
 
 
-def detail(cells: list[Cell]) -> list[list[str]]:
-    domains = list(dict.fromkeys(domain for cell in cells for domain in cell.domains))
-    domains = domains if len(domains) > 1 else []
-    ends = ["Mean", "Paper", "Difference", "Delay", "Updates", "Paper's updates", "ms an image"]
-    lines = [["Method", *domains, *ends, "Seeds"]]
+def detail(cells: list[Cell], domains: list[str], rivals: list[str]) -> list[list[str]]:
+    mean, domains = ("Mean", domains) if len(domains) > 1 else (domains[0], [])
+    lines = []
     for cell in cells:
-        lines.append(
-            [cell.row, *(score(cell, domain) for domain in domains)]
-            + [score(cell), paper(cell), difference(cell)]
-            + [delay(cell) + INFERRED * cell.entry["inferred"], f"{cell.updates():.0f}"]
-            + [str(cell.published.get("paper_updates", ""))]
-            + [f"{cell.milliseconds():.2f}", str(len(cell.results))]
+        headers, texts = zip(
+            (mean, score(cell)),
+            *beside(cell, rivals),
+            ("Delay", delay(cell) + INFERRED * cell.entry["inferred"]),
+            ("Updates", f"{cell.updates():.0f}"),
+            ("Paper's updates", str(cell.published.get("paper_updates", ""))),
+            ("ms an image", f"{cell.milliseconds():.2f}" * cell.timed),
+            ("Seeds", str(len(cell.results))),
+            strict=True,
         )
+        lines.append([cell.row, *(score(cell, domain) for domain in domains), *texts])
         if domains == cell.domains and cell.paper(domains[0]) is not None:
             for name, text in {"(paper)": paper, "(difference)": difference}.items():
-                lines.append([name, *(text(cell, d) for d in domains), *[""] * (len(ends) + 1)])
-    return without_blank_columns(lines)
+                lines.append([name, *(text(cell, d) for d in domains), *[""] * len(texts)])
+    return without_blank_columns([["Method", *domains, *headers], *lines])
 
 
 def without_blank_columns(lines: list[list[str]]) -> list[list[str]]:
@@ -66,12 +98,20 @@ def without_blank_columns(lines: list[list[str]]) -> list[list[str]]:
     return [list(line) for line in zip(*columns, strict=True)]
 
 
+def number(value: float | None, form: str, spread: float | None = None) -> str:
+    if value is None:
+        return ""
+    return format(value, form).replace("-", "−") + ("" if spread is None else f" ± {spread:.2f}")
+
+
 def score(cell: Cell, domain: str | None = None) -> str:
     mean, spread = cell.score(domain)
-    if mean is None:
-        return ""
-    mark = BELOW * ((cell.gain(domain) or 0) < 0)
-    return f"{mean:.2f}{'' if spread is None else f' ± {spread:.2f}'}{mark}"
+    return number(mean, ".2f", spread) + BELOW * ((cell.gain(domain) or 0) < 0)
+
+
+def gain(cell: Cell, rival: str, domain: str | None = None) -> str:
+    points, error = cell.over(rival, domain) or (None, None)
+    return number(points, "+z.2f", error)
 
 
 def paper(cell: Cell, domain: str | None = None) -> str:
@@ -86,8 +126,7 @@ def excess(cell: Cell, domain: str | None = None) -> float | None:
 
 
 def difference(cell: Cell, domain: str | None = None) -> str:
-    value = excess(cell, domain)
-    return "" if value is None else f"{value:+z.2f}".replace("-", "−")
+    return number(excess(cell, domain), "+z.2f")
 
 
 def delay(cell: Cell) -> str:
@@ -99,7 +138,19 @@ def notes(cells: list[Cell]) -> list[str]:
     """The legend for the marks that occur, what the user changed, and the preset's own notes."""
     lines = []
     if any(len(cell.results) > 1 for cell in cells):
-        lines.append("Mean ± sample standard deviation over seeds.")
+        lines.append("Scores are the mean ± the sample standard deviation over seeds.")
+    if any(cell.source or cell.rivals for cell in cells):
+        lines.append(
+            "Gain is points of accuracy above the unadapted model, and Over above the row named;"
+            " ± is its paired standard error, where both runs have scores for the same images."
+        )
+    if any(cell.generated for cell in cells):
+        lines.append("Generated corruptions and frames are our own, not a benchmark's files.")
+    for cell in cells:
+        if count := sum(result.get("non_finite", 0) for result in cell.results):
+            lines.append(
+                f"{join(cell.row, cell.column)}: {count} non-finite predictions, all wrong."
+            )
     if any(BELOW in score(cell, domain) for cell in cells for domain in [None, *cell.domains]):
         lines.append(f"{BELOW} Worse than the unadapted model.")
     if alone := dict.fromkeys(cell.row for cell in cells if cell.adapts and not cell.source):
@@ -160,17 +211,32 @@ def latex(title: str, tables: list[Table], notes: list[str]) -> str:
 def spreadsheet(cells: list[Cell]) -> str:
     """One line for each cell and domain, and one with no domain for the cell's whole run."""
     text = io.StringIO()
-    writer = csv.writer(text)
+    writer, rivals = csv.writer(text), compared_with(cells)
     header = "row column domain metric seeds mean std paper difference below_source delay updates"
-    writer.writerow(header.split())
+    gains = [f"gain{end}{f' over {r}' if r else ''}" for r in rivals for end in ("", "_se")]
+    writer.writerow([*header.split(), "update_ms", "served_adapted", "generated", *gains])
+
+    def numbers(*figures: float | None) -> list[str]:
+        return ["" if figure is None else f"{figure:z.4f}" for figure in figures]
+
     for cell in cells:
         for domain in [None, *cell.domains]:
-            names = [as_text(name) for name in (cell.row, cell.column, domain or "")]
-            figures = [*cell.score(domain), cell.paper(domain), excess(cell, domain)]
-            gain = cell.gain(domain)
+            above = cell.gain(domain)
             writer.writerow(
-                [*names, as_text(cell.entry["metric"]), len(cell.results)]
-                + ["" if figure is None else f"{figure:z.4f}" for figure in figures]
-                + ["" if gain is None else int(gain < 0), delay(cell), f"{cell.updates(domain):g}"]
+                [as_text(t) for t in (cell.row, cell.column, domain or "", cell.entry["metric"])]
+                + [len(cell.results)]
+                + numbers(*cell.score(domain), cell.paper(domain), excess(cell, domain))
+                + [
+                    "" if above is None else int(above < 0),
+                    delay(cell),
+                    f"{cell.updates(domain):g}",
+                ]
+                + numbers(
+                    None if domain else cell.update_milliseconds(), cell.served_adapted(domain)
+                )
+                + [int(cell.generated)]
+                + numbers(
+                    *(n for rival in rivals for n in cell.over(rival, domain) or (None, None))
+                )
             )
     return text.getvalue()

@@ -3,20 +3,23 @@
 import math
 import re
 import tomllib
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from .. import userfiles
 from ..settings import Settings, require_known
-from ..values import Values, describe, flatten, join, without
+from ..values import DEFAULTS, Values, describe, flatten, join, without
 
 FOLDER = Path(__file__).with_name("presets")
 ROBUSTBENCH = "robustbench"  # as `subset`: the 5,000 images of RobustBench's list
-FILES = ("base_weights", "ref_weights", "subset", "classes")
-PATHS = (*FILES, "data_root", "source_images")
+ROOT = "{data_root}"  # at the start of a path: the folder that --data-root names
+FILES = [s.name for s in fields(Settings) if s.metadata.get("metavar") == "FILE"]
+FOLDERS = [s.name for s in fields(Settings) if s.metadata.get("metavar") == "DIR"]
 KEYS = {
-    "title": str, "notes": list, "include": str, "metric": str, "seeds": list,
+    "title": str, "notes": list, "include": str, "metric": str, "seeds": list, "against": list,
     "settings": dict, "rows": dict, "columns": dict, "grid": dict, "cells": dict,
 }  # fmt: skip
 PUBLISHED = {"paper": float, "paper_domains": list, "paper_updates": int, "misprint": str}
@@ -36,6 +39,7 @@ class Preset:
     rows: dict[str, Values] = field(default_factory=dict)
     columns: dict[str, Values] = field(default_factory=dict)
     cells: dict[str, dict[str, Values]] = field(default_factory=dict)  # by column, then row
+    against: list[str] = field(default_factory=list)  # rows that a report compares the others with
 
     def cell(self, row: str, column: str) -> Values:
         own = self.cells.get(column, {}).get(row, {})
@@ -93,6 +97,7 @@ def parse(data: Values, path: Path, parents: tuple[Path, ...]) -> Preset:
             without(shared.settings, *PUBLISHED),
             layer("settings", data.get("settings", {}), path.parent),
         ),
+        against=data.get("against", []),
         rows={name: merge(known.get(name, {}), row) for name, row in rows.items()} or known,
         columns={
             join(name, point): merge(columns[name], points[point])
@@ -104,18 +109,15 @@ def parse(data: Values, path: Path, parents: tuple[Path, ...]) -> Preset:
         raise ValueError("a preset needs at least one entry under [rows] and one seed")
     for seed in preset.seeds:
         Settings(seed=seed)
-    for note in preset.notes:
-        require_type("each note", note, str)
-    for column in cells:
-        require_known(column, list(preset.columns), "column")
-        for row in cells[column]:
-            require_known(row, list(preset.rows), "row")
+    for text in preset.notes + preset.against:
+        require_type("each of notes and against", text, str)
+    require_all(preset.against, preset.rows, "row")
+    require_all(cells, columns | preset.columns, "column")
+    require_all((row for column in cells.values() for row in column), preset.rows, "row")
     for name, point in product(columns, points):
         column, inherited = join(name, point), unpublished(shared.cells.get(name, {}))
-        own = cells.get(column, {})
-        preset.cells[column] = {
-            row: merge(inherited.get(row, {}), own.get(row, {})) for row in preset.rows
-        }
+        tables = inherited, cells.get(name, {}), cells.get(column, {})
+        preset.cells[column] = {r: merge(*(t.get(r, {}) for t in tables)) for r in preset.rows}
     return preset
 
 
@@ -124,7 +126,7 @@ def layer(where: str, table: Any, folder: Path) -> Values:
     require_type(where, table, dict)
     try:
         for key, value in table.items():
-            require_known(key, [s.name for s in fields(Settings)] + list(REMARKS), "key")
+            require_known(key, [*DEFAULTS, *REMARKS], "key")
             if key in REMARKS:
                 require_type(key, value, REMARKS[key])
         for figure in table.get("paper_domains", []):
@@ -164,8 +166,38 @@ def merge(*layers: Values) -> Values:
 
 
 def locate(values: Values, folder: Path) -> Values:
-    paths = {k: v for k, v in values.items() if k in PATHS and (k, v) != ("subset", ROBUSTBENCH)}
-    return values | {k: str((folder / Path(v).expanduser()).resolve()) for k, v in paths.items()}
+    """With every path made absolute, from `folder`. Those under `ROOT` wait for `anchor`."""
+    found, values = dict(values), without(values, *rooted(values))
+    for key in values.keys() & {*FILES, *FOLDERS}:
+        if (key, values[key]) != ("subset", ROBUSTBENCH):
+            found[key] = str((folder / Path(values[key]).expanduser()).resolve())
+    for key, spec in python_files(values).items():
+        found[key] = str(spec._replace(path=(folder / spec.path).resolve()))
+    return found
+
+
+def rooted(values: Values) -> list[str]:
+    return [key for key, value in values.items() if str(value).startswith(ROOT)]
+
+
+def anchor(values: Values, root: str | None) -> Values:
+    """With `root` in the place of `ROOT`."""
+    paths = {key: values[key] for key in rooted(values)}
+    if paths and not root:
+        raise ValueError(f"give --data-root, for {', '.join(paths.values())}")
+    return values | locate({k: v.replace(ROOT, root, 1) for k, v in paths.items()}, Path())
+
+
+def python_files(values: Values) -> dict[str, userfiles.Spec]:
+    """The settings that are given as FILE.py:NAME."""
+    specs = {key: userfiles.split(values.get(key)) for key in ("method", "base", "ref")}
+    return {key: spec for key, spec in specs.items() if spec}
+
+
+def require_all(names: Iterable[str], known: Collection[str], what: str) -> None:
+    for name in names:
+        if name not in known:
+            require_known(name, list(filter(None, known)), what)
 
 
 def require_type(what: str, value: Any, kind: type) -> None:

@@ -2,31 +2,32 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ..settings import Settings, require_known
-from ..values import slug
+from ..values import ADAPTING, DEFAULTS, Values, essential, flatten, slug, without
 from .preset import (
     FILES,
+    FOLDERS,
     PUBLISHED,
     REMARKS,
     ROBUSTBENCH,
     Preset,
-    Values,
-    flatten,
+    anchor,
     locate,
     merge,
-    without,
+    python_files,
+    require_all,
+    rooted,
 )
 
 ROBUSTBENCH_MD5 = "8de8bbba2cf05cb54190e49247375985"
-LOCAL = ("data_root", "source_images", "device", "workers")  # where a run happens, not what it is
-SOURCE = {"method": "source"}
+HARMLESS = (*FOLDERS, "device", "timed", "compare")  # a published figure holds whatever these are
 NOTED = (*PUBLISHED, "full_images")
-ADAPTING = ("set", "lr", "ref_lr", "ref", "ref_weights", "ref_mode", "delay", "inferred")
+Cells = dict[tuple[str, str], Values]  # by row and column
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Run:
 
     @property
     def key(self) -> str:
-        return digest(json.dumps(self.entry["request"], sort_keys=True, allow_nan=False))
+        return fingerprint(self.entry["request"])
 
     @property
     def label(self) -> str:
@@ -57,72 +58,64 @@ def expand(
     columns: Sequence[str] = (),
     seeds: Sequence[int] = (),
 ) -> list[Run]:
-    """The runs of the chosen rows, columns and seeds (default: all), with `given` flags applied."""
+    """The runs of the chosen rows, columns and seeds (default: all), with `given` flags applied.
+
+    Prints the Python files that they name. It runs a method's only to deal out `set` keywords.
+    """
     given = locate(given, Path())
     seeds = [*seeds, *([given.pop("seed")] if "seed" in given else [])] or preset.seeds
     cells = select(preset, rows, columns, given.pop("method", None))
-    check_overrides(preset, cells, given)
-    md5 = cache(file_md5)
-    overrides = {place: aim(given, preset, cell) for place, cell in cells.items()}
-    for key, value in given.get("set", {}).items():
-        if not any(key in applied["set"] for applied in overrides.values()):
-            adapting = [cell for cell in cells.values() if cell.get("method") != "source"]
-            validate(merge((adapting or [*cells.values()])[0], {"set": {key: value}}))
+    inside = [place for place, cell in cells.items() if "data_root" in rooted(cell)]
+    cells = {place: anchor(cell, given.get("data_root")) for place, cell in cells.items()}
+    specs = [spec for cell in cells.values() for spec in python_files(cell | given).values()]
+    for path in dict.fromkeys(spec.path for spec in specs):
+        print(f"{preset.name} runs the Python file {path}", flush=True)
+    overrides, md5 = aim(given, preset, cells), cache(file_md5)
+    for place in inside:
+        del overrides[place]["data_root"]
+    down, across = (
+        {name: number for number, name in enumerate(names)}
+        for names in (preset.rows, preset.columns)
+    )
 
-    def request(values: Values) -> Values:
-        settings = without(asdict(Settings.from_dict(without(values, *REMARKS))), "workers")
-        later = list(settings)[list(settings).index("image_size") :]  # than the first release
-        settings = without(settings, *(k for k in later if settings[k] == getattr(Settings(), k)))
-        return flatten(settings | {key: md5(settings[key]) for key in FILES if settings[key]})
-
-    runs = []
-    for seed in dict.fromkeys(seeds):  # outermost, so that an unfinished sweep has a whole table
-        for (row, column), cell in cells.items():
-            own = finish(cell | {"seed": seed})
-            values = finish(merge(cell, overrides[row, column], {"seed": seed}))
-            try:
-                settings = validate(values)
-            except ValueError as error:
-                raise ValueError(f"{preset.name}, row {row!r}: {error}") from None
-            asked = request(values)
-            # Files of the preset that a flag replaces need not exist.
-            planned = request(without(own, *(k for k in FILES if own.get(k) != ROBUSTBENCH)))
-            planned |= {k: asked[k] for k in FILES if own.get(k) == values.get(k)}
-            expected = ("base_weights",) if needs_weights(own) else ()
-            shown = flatten(values | {k: Path(values[k]).name for k in FILES if values.get(k)})
-            changed = {
-                key: shown.get(key)
-                for key in without(asked, *LOCAL, *expected)
-                if key not in planned or asked[key] != planned[key]
-            }
-            entry = {
-                "preset": preset.name,
-                "title": preset.title,
-                "notes": preset.notes,
-                "metric": preset.metric,
-                "row": row,
-                "column": column,
-                "position": [list(preset.rows).index(row), list(preset.columns).index(column)],
-                "request": asked,
-                "changed": changed,
-                "inferred": values.get("inferred", False),
-                "published": {} if changed else {k: cell[k] for k in NOTED if k in cell},
-            }
-            runs.append(Run(settings, entry))
-    return runs
+    planned = []
+    for (row, column), cell in cells.items():
+        own, values = finish(cell), finish(merge(cell, overrides[row, column]))
+        try:
+            flags = vars(validate(values, run_files=False))
+            asked = request(flags, md5)
+        except ValueError as error:
+            raise ValueError(f"{preset.name}, row {row!r}: {error}") from None
+        changed = changes(own, values)
+        if own.get("subset") == ROBUSTBENCH and asked["subset"] == md5(ROBUSTBENCH):
+            changed.pop("subset", None)
+        entry = {
+            "preset": preset.name,
+            **{key: getattr(preset, key) for key in ("title", "notes", "metric", "against")},
+            "row": row,
+            "column": column,
+            "position": [down[row], across[column]],
+            "changed": changed,
+            "inferred": values.get("inferred", False),
+            "published": {} if changed else {k: cell[k] for k in NOTED if k in cell},
+        }
+        planned.append((flags, entry, asked))
+    return [
+        Run(Settings(**flags | {"seed": seed}), entry | {"request": asked | {"seed": seed}})
+        for seed in dict.fromkeys(seeds)  # outermost, so that an unfinished sweep has a whole table
+        for flags, entry, asked in planned
+    ]
 
 
 def select(
     preset: Preset, rows: Sequence[str], columns: Sequence[str], method: str | None
-) -> dict[tuple[str, str], Values]:
-    for row in rows:
-        require_known(row, list(preset.rows), "row")
-    for column in columns:
-        require_known(column, list(filter(None, preset.columns)), "column")
+) -> Cells:
+    require_all(rows, preset.rows, "row")
+    require_all(columns, preset.columns, "column")
     cells = {
-        (row, column): {"method": Settings().method}
+        (row, column): {"method": DEFAULTS["method"]}
         | cell
-        | (SOURCE if cell.get("reference_alone") else {})
+        | ({"method": "source"} if cell.get("reference_alone") else {})
         for column in columns or preset.columns
         for row in rows or preset.rows
         if not (cell := preset.cell(row, column)).get("skip")
@@ -134,57 +127,74 @@ def select(
     return {place: cell for place, cell in cells.items() if method in (None, cell["method"])}
 
 
-def check_overrides(preset: Preset, cells: dict[tuple[str, str], Values], given: Values) -> None:
-    """Refuse flags that cannot be meant for all of these cells."""
+def aim(given: Values, preset: Preset, cells: Cells) -> Cells:
+    """For each cell, the part of the user's flags that is meant for it. Refuses senseless ones."""
 
-    def flat(values: Values) -> Values:
-        return {key.replace("set.augr.", "set."): v for key, v in flatten(values).items()}
+    def distinct_columns(flags: Values) -> int:
+        names = {column for _, column in cells}
+        merged = (
+            without(merge(preset.settings, preset.columns[n], flags), *REMARKS) for n in names
+        )
+        flat = ({k.replace("set.augr.", "set."): v for k, v in flatten(m).items()} for m in merged)
+        return len({repr(sorted(values.items())) for values in flat})
 
-    def distinct(flags: Values) -> int:
-        columns = [merge(preset.settings, preset.columns[column], flags) for _, column in cells]
-        return len({repr(sorted(flat(without(c, *REMARKS)).items())) for c in columns})
-
-    if distinct(given) < distinct({}):
+    if distinct_columns(given) < distinct_columns({}):
         raise ValueError("these flags would make some columns alike: choose one with --columns")
-    bases = {cell.get("base") for cell in cells.values() if not cell.get("reference_alone")}
-    if "base_weights" in given and "base" not in given and len(bases) > 1 and not has_cifar(preset):
-        raise ValueError("--base-weights fits one model: choose it with --rows or --columns")
+    only_cifar = False
+    if "base_weights" in given and "base" not in given:
+        every = (preset.cell(row, column) for row in preset.rows for column in preset.columns)
+        only_cifar = any(map(needs_weights, every))
+        bases = {cell.get("base") for cell in cells.values() if not cell.get("reference_alone")}
+        if len(bases) > 1 and not only_cifar:
+            raise ValueError("--base-weights fits one model: choose it with --rows or --columns")
 
-
-def aim(given: Values, preset: Preset, cell: Values) -> Values:
-    """The part of the user's flags that is meant for this cell."""
-    if "base" not in given and has_cifar(preset) and not needs_weights(cell):
-        given = without(given, "base_weights")
-    if (cell | given).get("dataset") == "cifar100-c":
-        given = without(given, "subset")
-    keywords = {}
+    aimed = {place: given | {"set": {}} for place in cells}
+    for place, cell in cells.items():
+        if only_cifar and not needs_weights(cell):
+            del aimed[place]["base_weights"]
+        if (cell | given).get("dataset", "").startswith("cifar"):
+            aimed[place].pop("subset", None)
     for key, value in given.get("set", {}).items():
-        try:
-            validate(merge(cell, {"set": {key: value}}))
-        except ValueError:  # another row's keyword; `expand` refuses one that no row takes
-            continue
-        keywords[key] = value
-    return given | {"set": keywords}
+        refusals = []
+        for place, cell in cells.items():
+            try:
+                validate(merge(cell, without(aimed[place], "set"), {"set": {key: value}}))
+                aimed[place]["set"][key] = value
+            except ValueError as error:  # perhaps another row's keyword
+                refusals.append((cell["method"] == "source", error))
+        if len(refusals) == len(cells):
+            raise min(refusals, key=lambda refusal: refusal[0])[1]
+    return aimed
 
 
 def finish(values: Values) -> Values:
     """Drop what a run ignores, so that one unadapted run serves every column of a grid."""
-    if values.get("dataset") == "cifar100-c" and values.get("subset") == ROBUSTBENCH:
+    if values.get("dataset", "").startswith("cifar") and values.get("subset") == ROBUSTBENCH:
         values = without(values, "subset")
     if values.get("reference_alone"):
-        reference = values.get("ref", Settings().ref)
+        reference = values.get("ref", DEFAULTS["ref"])
         values = values | {"base": reference, "base_weights": values.get("ref_weights")}
-    return without(values, *ADAPTING, "adapt_batch") if values["method"] == "source" else values
+    return without(values, *ADAPTING, "inferred") if values["method"] == "source" else values
 
 
-def validate(values: Values) -> Settings:
+def validate(values: Values, run_files: bool = True) -> Settings:
+    """Refuse what cannot run, without loading a model. To check a method is to run its file."""
     from .. import methods, models
 
     settings = Settings.from_dict(without(values, *REMARKS))
-    methods.check(settings)
+    if run_files or "method" not in python_files(values):
+        methods.check(settings)
     for name in filter(None, [settings.base, settings.ref]):
         models.config(name)
     return settings
+
+
+def changes(own: Values, values: Values) -> Values:
+    """The settings in which a run departs from its preset, with files by their names."""
+    before, after = essential(own), essential(values)
+    keys = without(before | after, *HARMLESS, *["base_weights"] * needs_weights(own))
+    after_shown = after | {k: Path(after[k]).name for k in FILES if after.get(k)}
+    return {k: after_shown.get(k) for k in keys if before.get(k, ...) != after.get(k, ...)}
 
 
 def needs_weights(values: Values) -> bool:
@@ -193,8 +203,16 @@ def needs_weights(values: Values) -> bool:
     return (values.get("base") or default) == "resnext29"
 
 
-def has_cifar(preset: Preset) -> bool:
-    return any(needs_weights(preset.cell(r, c)) for r in preset.rows for c in preset.columns)
+def request(flags: Values, md5: Callable[[str], str]) -> Values:
+    """What a run is asked to do. A file stands there by its contents, wherever it lies."""
+    contents = {key: md5(flags[key]) for key in FILES if flags[key]}
+    for key, spec in python_files(flags).items():
+        contents[key] = f"{spec.digest()}:{spec.name}{spec.plugin}"
+    return essential(flags | contents)
+
+
+def fingerprint(asked: Values) -> str:
+    return digest(json.dumps(asked, sort_keys=True, allow_nan=False))
 
 
 def file_md5(path: str) -> str:

@@ -1,0 +1,130 @@
+"""What happened along a stream: accuracy, PMI, and the timing of its first batches."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ... import paired
+from ...values import Values
+from ..summary import Cell
+from .style import BLUE, RED, finish, styles
+
+POINTS = 200  # of a line, in each domain
+
+
+def stream(cells: list[Cell], window: int | None = None) -> Figure:
+    """Accuracy over a moving window, and below it when each guard served the adapted model."""
+    window = window or max(int(np.median(np.diff(edges(cells[0])))) // 2, 1)
+    guarded = [cell for cell in cells if cell.served_adapted() is not None]
+    strip = 0.22 * len(guarded)
+    figure = Figure((9, max(3.4, 0.8 + 0.2 * min(len(cells), 22)) + strip))
+    heights = [2.6, strip] if guarded else [1]
+    grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    handles = draw(grid[0], cells, lambda domain, x: moving(domain, window)[x - 1])
+    grid[0].set(ylabel="accuracy (%)", ylim=(0, min(grid[0].get_ylim()[1], 101)))
+    colors = {cell: style["color"] for cell, style in zip(cells, styles(cells), strict=True)}
+    for y, cell in enumerate(guarded):
+        look = {"color": colors[cell], "lw": 0, "alpha": 1 / len(cell.results)}
+        for result in cell.results:
+            for start, domain in zip(edges(cell), result["domains"], strict=False):
+                spans = [(start + first, end - first) for first, end in domain["adapted_spans"]]
+                grid[1].broken_barh(spans, (y - 0.35, 0.7), **look)
+        grid[1].text(1.01, y, f"{cell.row} serves adapted", va="center", color=colors[cell],
+                     transform=grid[1].get_yaxis_transform(), in_layout=False)  # fmt: skip
+    if guarded:
+        grid[1].set(yticks=[], ylim=(len(guarded) - 0.5, -0.5))
+        grid[1].spines["left"].set_visible(False)
+    grid[-1].set(xlabel=f"images seen (moving window of {window:,})")
+    return finish(figure, "Accuracy along the stream", cells, handles)
+
+
+def moving(domain: Values, window: int) -> np.ndarray:
+    """Accuracy around each image, under a triangle `window` wide that stays inside the domain."""
+    if "correct" in domain:
+        right, scored, _ = paired.unpack(domain)
+        sums = np.array([100.0 * (right & scored), scored])
+    else:  # a released result has only the accuracy so far, at some points
+        images, curve = [0, *domain["curve"]["images"]], [0, *domain["curve"]["accuracy"]]
+        so_far = np.interp(np.arange(domain["images"] + 1), images, np.multiply(images, curve))
+        scored = np.ones(domain["images"], bool)
+        sums = np.array([np.diff(so_far), scored])
+    index, reach = np.arange(sums.shape[1]), window // 4
+    for _ in range(2):
+        total = np.pad(sums.cumsum(1), [(0, 0), (1, 0)])
+        sums = (
+            total[:, np.minimum(index + reach + 1, len(index))] - total[:, (index - reach).clip(0)]
+        )
+    begun = np.maximum.accumulate(scored) & (sums[1] > 0)  # --adapt-first scores only the rest
+    return np.where(begun, sums[0] / np.maximum(sums[1], 1), np.nan)
+
+
+def pmi(cells: list[Cell]) -> Figure:
+    """Predictive mutual information, cumulative within each domain."""
+
+    def so_far(domain: Values, x: np.ndarray) -> np.ndarray:
+        curve = domain["curve"]
+        return np.interp(x, curve["images"], np.array(curve["pmi"], float), left=np.nan)
+
+    figure = Figure((9, max(3.4, 0.8 + 0.2 * min(len(cells), 22))))
+    axes = figure.subplots()
+    handles = draw(axes, cells, so_far)
+    axes.set(xlabel="images seen", ylabel="PMI so far in the domain (nats)")
+    return finish(figure, "PMI along the stream", cells, handles)
+
+
+def draw(axes: Any, cells: list[Cell], measure: Callable[[Values, np.ndarray], Any]) -> list[Any]:
+    """A line for each cell with a band over its seeds, under the names of the domains."""
+    handles = []
+    for cell, style in zip(cells, styles(cells), strict=True):
+        bounds = edges(cell)
+        places = [np.unique(np.linspace(1, n, POINTS).round().astype(int)) for n in np.diff(bounds)]
+        x = np.concatenate([start + some for start, some in zip(bounds, places, strict=False)])
+        y = np.array([np.concatenate([*map(measure, r["domains"], places)]) for r in cell.results])
+        mean, layer = y.mean(0), 2 if cell.adapts else 3  # a guard may serve the source itself
+        handles += axes.plot(x, mean, label=cell.row, lw=1.8, zorder=layer, **style)
+        if len(y) > 1:
+            spread = y.std(0, ddof=1)
+            axes.fill_between(
+                x, mean - spread, mean + spread, color=style["color"], alpha=0.15, lw=0
+            )
+    bounds = edges(cells[0])
+    for start, end in zip(bounds[1::2], bounds[2::2], strict=False):
+        axes.axvspan(start, end, color="0.94", lw=0, zorder=0)
+    top = axes.secondary_xaxis("top")
+    names = [re.sub(r" \(\d+\)$", "", name) for name in cells[0].domains]  # "clean (2)"
+    slant = {"rotation": 35, "ha": "left"} if len(names) * max(map(len, names)) > 90 else {}
+    top.set_ticks((bounds[1:] + bounds[:-1]) / 2, names, **slant)
+    top.tick_params(length=0)
+    top.spines["top"].set_visible(False)
+    axes.set(xlim=(0, bounds[-1]))
+    return handles
+
+
+def edges(cell: Cell) -> np.ndarray:
+    return np.cumsum([0] + [domain["images"] for domain in cell.results[0]["domains"]])
+
+
+def timeline(cells: list[Cell]) -> Figure:
+    """When the first seed's first batches waited and were predicted, and when updates ran."""
+    figure = Figure((10, 1.4 + 0.5 * len(cells)))
+    axes, handles, lasts = figure.subplots(), [], []
+    for y, cell in enumerate(cells):
+        lane = cell.results[0]["domains"][0]["timeline"]
+        arrivals, answers = np.reshape(lane["predictions"], (-1, 2)).T
+        # Of a released result we know only that a batch waited for the one before it.
+        starts = np.array(lane.get("starts", np.maximum(arrivals, [0, *answers[:-1]])))
+        for name, offset, color, (first, end) in [
+            ("a batch waits", -0.39, "0.7", (arrivals, starts)),
+            ("predicting", -0.13, BLUE, (starts, answers)),
+            ("updating", 0.13, RED, np.reshape(lane["updates"], (-1, 2)).T),
+        ]:
+            spans = list(zip(first, end - first, strict=True))
+            look: Any = {"color": color, "edgecolor": "white", "lw": 0.4, "label": name}
+            handles.append(axes.broken_barh(spans, (y + offset, 0.26), **look))
+        lasts.append(answers[:24][-1])
+    axes.set_yticks(range(len(cells)), [cell.row for cell in cells])
+    axes.set(xlabel="seconds", xlim=(0, 1.05 * np.median(lasts)), ylim=(len(cells) - 0.5, -0.5))
+    return finish(figure, "Predictions and updates at the start", cells, handles)
