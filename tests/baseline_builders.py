@@ -3,7 +3,7 @@
 import torch
 from golden import fixture
 
-from trta_bench.baselines import bn_adapt, cotta, foa, lame, rmt, rotta, t3a, tea, tribe
+from trta_bench.baselines import bn_adapt, cotta, foa, lame, rmt, roid, rotta, t3a, tea, tribe
 
 
 def prepare(module, model=None, optimizer=torch.optim.Adam, lr=0.01, **options):
@@ -68,6 +68,10 @@ def build_foa(model=None, **options):
     return foa.FOA(model, source, **{"candidates": 3} | options)
 
 
+def build_roid(model=None, **options):
+    return roid.ROID(*prepare(roid, model, nesterov, 0.003), **{"batch_size": 16} | options)
+
+
 BASELINES = {
     "bn_adapt": build_bn_adapt,
     "cotta": build_cotta,
@@ -78,4 +82,5 @@ BASELINES = {
     "lame": build_lame,
     "t3a": build_t3a,
     "foa": build_foa,
+    "roid": build_roid,
 }

@@ -52,9 +52,15 @@ def fixed_reference(reference, model=None, **options):
     return augr.AUGR(*prepared(augr, model or fixture.resnet(0), 0.001), reference(), **options)
 
 
+def eata(model=None):
+    model, optimizer = prepared(eta, model or fixture.resnet(0), 0.002)
+    return eta.EATA(model, optimizer, eta.fishers(model, [fixture.batches(1, 1)[0][:8]]), 1.0)
+
+
 METHODS = {
     **{name: partial(host, name) for name in HOSTS},
     "lpr_fim-released": partial(host, "lpr_fim", variant="released"),
+    "eata": eata,
     "cema": small_cema,
     "cema+augr": lambda model=None: augr.Plugin(small_cema(model)),
     "augr": partial(with_reference, augr, augr.AUGR),

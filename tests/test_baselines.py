@@ -91,14 +91,6 @@ def test_refuses_normalized_images_before_changing_anything(name):
     assert BASELINES[name](augment=fixture.augment)(4 * X - 2).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["rotta", "tea"])
-def test_stored_images_refuse_a_new_size(name):
-    method = BASELINES[name]()
-    method(X[:4])
-    with pytest.raises(ValueError, match="size"):
-        method(X[:4, :, :14, :14])
-
-
 @pytest.mark.parametrize("name", ["rotta", "tribe"])
 def test_a_fused_activation_is_kept(name):
     fused = two_classes(BatchNormAct2d(3, act_layer=nn.Tanh))

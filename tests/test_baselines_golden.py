@@ -6,17 +6,17 @@ import torch
 from baseline_builders import build_bn_adapt, build_lame, build_t3a, nesterov, prepare
 from golden import fixture
 
-from trta_bench.baselines import cotta, foa, rmt, rotta, tea, tribe
+from trta_bench.baselines import cotta, foa, rmt, roid, rotta, tea, tribe
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3, equal_nan=False)
+def assert_close(actual, expected, atol=1e-3):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, equal_nan=False)
 
 
-def assert_follows(method, student, golden, seed, suffix=""):
+def assert_follows(method, student, golden, seed, suffix="", atol=1e-3):
     for step, x in enumerate(fixture.batches(seed)):
-        assert_close(fixture.digest(method(x)), golden["logits" + suffix][step])
-        assert_close(fixture.norm_parameters(student), golden["params" + suffix][step])
+        assert_close(fixture.digest(method(x)), golden["logits" + suffix][step], atol)
+        assert_close(fixture.norm_parameters(student), golden["params" + suffix][step], atol)
 
 
 def assert_predicts(logits, golden, step):
@@ -114,6 +114,15 @@ def test_golden_tea(trace, seed, suffix):
     if suffix:
         method.draw_slots = lambda count: list(range(count))
     assert_follows(method, model, trace("tea"), seed, suffix)
+
+
+@pytest.mark.parametrize(("case", "lr"), [("roid_bn", 0.01), ("roid_vit", 4e-4)])
+def test_golden_roid(trace, seed, case, lr):
+    network = fixture.vit if case == "roid_vit" else fixture.resnet
+    model, optimizer = prepare(roid, network(seed), nesterov, lr)
+    options = {"consistency": case == "roid_vit", "augment": fixture.augment}
+    method = roid.ROID(model, optimizer, batch_size=fixture.BATCH, **options)
+    assert_follows(method, model, trace(case), seed, atol=1e-5)  # corrected logits are about 0.01
 
 
 def test_golden_lame(trace, seed):

@@ -1,4 +1,4 @@
-"""What every method promises: all sixteen, and every combination."""
+"""What every method promises: each file, and every combination."""
 
 import ast
 import importlib.util
@@ -24,9 +24,8 @@ from trta_runner import TRTA
 
 ALL = METHODS | BASELINES
 STATELESS = ("bn_adapt", "lame")
-FILES = {
-    name: Path(entry.module.__file__) for name, entry in methods.METHODS.items() if name != "source"
-}
+ENTRIES = {"roid": methods.Entry(".baselines.roid.ROID")} | methods.METHODS
+FILES = {name: Path(entry.module.__file__) for name, entry in ENTRIES.items() if name in ALL}
 BATCHES = [x[:16] for x in fixture.batches(0, 5)]
 every_method = pytest.mark.parametrize("name", ALL)
 
@@ -57,8 +56,8 @@ def spoiled(value):
     return x
 
 
-def test_all_sixteen_are_covered():
-    assert len(FILES) == 16 and set(FILES) <= set(ALL)
+def test_every_method_is_covered():
+    assert set(ENTRIES) - set(FILES) <= {"source", "lens"}  # Lens has tests of its own
 
 
 @every_method
@@ -192,7 +191,7 @@ def test_a_file_works_alone(name, tmp_path):
     spec.loader.exec_module(pasted)
 
     torch.manual_seed(0)
-    entry, x = methods.METHODS[name], torch.rand(4, 3, 32, 32)
+    entry, x = ENTRIES[name], torch.rand(4, 3, 32, 32)
     build = partial(torchvision.models.shufflenet_v2_x0_5, num_classes=10)
     if name == "foa":
         build = partial(VisionTransformer, 32, 16, num_classes=10, embed_dim=12, depth=1)
@@ -218,7 +217,7 @@ def test_a_file_works_alone(name, tmp_path):
 
 
 def test_repeated_helpers_are_identical():
-    top_level = [name for name in FILES if not methods.METHODS[name].baseline]
+    top_level = [name for name in FILES if not ENTRIES[name].baseline]
     first = {}
     for name, path in FILES.items():
         source = path.read_text(encoding="utf-8")

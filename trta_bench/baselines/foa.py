@@ -11,7 +11,8 @@ toward the source mean. Needs a timm ViT, some clean images and the `cma` packag
 
 Departures from the authors' code (github.com/mr-eggplant/FOA):
 - `candidates` defaults to 2, as in the TRTA paper's comparison; the authors use 28. Their CMA-ES
-  settings fail with so few, so 6 or fewer get settings of ours (`new_search`).
+  settings fail with so few, so 6 or fewer get settings of ours (`new_search`), whose accuracy on
+  ImageNet is unmeasured.
 - The model is left holding the winning prompt, and NumPy's global generator is left as it was.
 - A batch of fewer than two images, or one with non-finite logits, is predicted only.
 - A checkpoint holds each batch's fitness values, and loading it replays the search from them:
@@ -23,7 +24,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import numpy
 import torch
@@ -38,6 +39,10 @@ Source = Iterable[Tensor | Sequence[Tensor]]
 
 class FOA(nn.Module):
     """`source` yields batches of clean images, with or without labels; 32 images can be enough."""
+
+    running_mean: Tensor
+    source_mean: Tensor
+    source_std: Tensor
 
     def __init__(
         self,
@@ -55,9 +60,11 @@ class FOA(nn.Module):
         require_at_least(0, lambda_statistics=lambda_statistics, seed=seed)
         self.model = PromptedViT(model, prompt_tokens).eval()
         self.candidates, self.lambda_statistics, self.seed = candidates, lambda_statistics, seed
-        self.running_mean = nn.Buffer(torch.zeros_like(self.model.shift), persistent=False)
+        self.register_buffer("running_mean", torch.zeros_like(self.model.shift), persistent=False)
         self.reset()
-        self.source_std, self.source_mean = map(nn.Buffer, source_statistics(self.model, source))
+        std, mean = source_statistics(self.model, source)
+        self.register_buffer("source_std", std)
+        self.register_buffer("source_mean", mean)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
@@ -80,8 +87,9 @@ class FOA(nn.Module):
         """Lower is better; infinite if the pass overflowed."""
         std, mean = torch.std_mean(features, 0)
         gap = (mean - self.source_mean).square().sum() + (std - self.source_std).square().sum()
-        value = softmax_entropy(logits).sum() + self.lambda_statistics * len(logits) / 64 * gap
-        return float(value) if value.isfinite() else math.inf
+        entropy = softmax_entropy(per_class(logits)).sum()
+        value = float(entropy + self.lambda_statistics * len(logits) / 64 * gap)
+        return value if math.isfinite(value) else math.inf
 
     def propose(self, count: int) -> list[Any]:
         with seeded_numpy(self.seed, len(self.history)):
@@ -111,7 +119,7 @@ class FOA(nn.Module):
         self.search = new_search(prompt.numel(), self.candidates, self.seed)
         self.history: list[list[float]] = []
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
@@ -140,6 +148,9 @@ class FOA(nn.Module):
 class PromptedViT(nn.Module):
     """A frozen ViT, with a prompt among its tokens and a shift on its final feature."""
 
+    prompt: Tensor
+    shift: Tensor
+
     def __init__(self, network: Any, prompt_tokens: int) -> None:
         super().__init__()
         parts = ("cls_token", "patch_embed", "norm_pre", "blocks")
@@ -149,8 +160,8 @@ class PromptedViT(nn.Module):
             raise ValueError("FOA needs a timm ViT that classifies from its single class token")
         self.network = network
         head = last_linear(network)
-        self.shift = nn.Buffer(torch.zeros(head.in_features, device=head.weight.device))
-        self.prompt = nn.Buffer(self.shift.repeat(prompt_tokens, 1))
+        self.register_buffer("shift", torch.zeros(head.in_features).to(network.cls_token.device))
+        self.register_buffer("prompt", self.shift.repeat(prompt_tokens, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.shifted(self.run(x, self.prompt)[0])
@@ -244,8 +255,8 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """What leaves the model, (B, C), and what enters its head, (B, D)."""
     seen: list[Tensor] = []
     with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = model(x)
-    return logits.float(), seen[-1].flatten(1).float()
+        logits = predict(model, x, maps=False)
+    return logits, seen[-1].flatten(1).float()
 
 
 def require_at_least(least: int, **values: float) -> None:
@@ -257,6 +268,25 @@ def require_at_least(least: int, **values: float) -> None:
 def softmax_entropy(logits: Tensor) -> Tensor:
     """Entropy of each prediction, in nats: (B, C) -> (B,)."""
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
+    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
+    z = model(x)
+    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
+        return z.float()
+    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+    raise ValueError(
+        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
+        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+    )
+
+
+def per_class(logits: Tensor) -> Tensor:
+    """A binary classifier's one logit z stands for two classes, [0, z]. Others are unchanged."""
+    z = logits if logits.ndim > 1 else logits.reshape(-1, 1)
+    return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
 
 
 def checked(state: dict[str, Any]) -> dict[str, Any]:

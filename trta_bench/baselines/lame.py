@@ -16,7 +16,7 @@ the authors' own (github.com/fiveai/LAME) defaults to an RBF kernel. Departures 
 """
 
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,13 +40,14 @@ class LAME(nn.Module):
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
-        """ln Y, the logarithm of the corrected probabilities."""
+        """ln Y, the logarithm of the corrected probabilities; for a single logit, the log-odds."""
         logits, features = logits_and_features(self.model, x)
-        finite = logits.isfinite().all(1)
+        z = per_class(logits).cpu()  # each step's test for convergence would wait for a GPU
+        finite = z.isfinite().all(1)
         if finite.any():
-            with torch.autocast(logits.device.type, enabled=False):
-                logits[finite] = self.correct(logits[finite], self.affinity(features[finite]))
-        return logits
+            with torch.autocast("cpu", enabled=False):
+                z[finite] = self.correct(z[finite], self.affinity(features.cpu()[finite]))
+        return (z if z.shape == logits.shape else z.diff().view(logits.shape)).to(logits)
 
     def affinity(self, features: Tensor) -> Tensor:
         """(B, B): 1 where two images choose each other as neighbours, 1/2 where only one does."""
@@ -71,7 +72,7 @@ class LAME(nn.Module):
     def reset(self) -> None:
         """There is nothing to forget."""
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
@@ -99,14 +100,33 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """What leaves the model, (B, C), and what enters its head, (B, D)."""
     seen: list[Tensor] = []
     with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = model(x)
-    return logits.float(), seen[-1].flatten(1).float()
+        logits = predict(model, x, maps=False)
+    return logits, seen[-1].flatten(1).float()
 
 
 def require_at_least(least: int, **values: float) -> None:
     for name, value in values.items():
         if not value >= least:
             raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
+    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
+    z = model(x)
+    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
+        return z.float()
+    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+    raise ValueError(
+        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
+        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+    )
+
+
+def per_class(logits: Tensor) -> Tensor:
+    """A binary classifier's one logit z stands for two classes, [0, z]. Others are unchanged."""
+    z = logits if logits.ndim > 1 else logits.reshape(-1, 1)
+    return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
 
 
 def checked(state: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,8 @@ Departures from the authors' code (github.com/mariodoebler/test-time-adaptation)
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
+from warnings import warn
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,7 @@ __all__ = ["RMT", "collect_params", "configure_model"]
 
 FORMAT = 1  # of state_dict()
 NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
+BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 PROTOTYPE_IMAGES = 100_000  # prototypes stop at the batch that exceeds this
 
 
@@ -39,6 +41,8 @@ class RMT(nn.Module):
     """`source` holds (images, labels) batches of mixed classes: a list, or a DataLoader that does
     not reshuffle. The given model becomes `model.student`; the projector joins the optimizer.
     """
+
+    prototypes: Tensor
 
     def __init__(
         self,
@@ -76,7 +80,7 @@ class RMT(nn.Module):
         self.generator = torch.Generator().manual_seed(seed)
         self.source = SourceStream(source)
 
-        self.prototypes = nn.Buffer(class_prototypes(model, source))
+        self.register_buffer("prototypes", class_prototypes(model, source))
         self.projector = new_projector(self.prototypes.shape[1], projection, self.generator)
         self.projector.to(self.prototypes.device).eval()
         if projection:
@@ -107,7 +111,7 @@ class RMT(nn.Module):
             loss = loss + self.lambda_contrastive * self.contrastive_loss(features, view_features)
         if self.lambda_source:
             images, labels = self.source.take(x.device)
-            replay = F.cross_entropy(self.model.student(images).float(), labels.long())
+            replay = F.cross_entropy(per_class(self.model.student(images).float()), labels.long())
             loss = loss + self.lambda_source * replay
         self.step(loss)
         return prediction
@@ -151,7 +155,7 @@ class RMT(nn.Module):
         self.set_extra_state(self.extra_state)
         torch.clear_autocast_cache()
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
@@ -172,11 +176,11 @@ class RMT(nn.Module):
 
 
 class Ensemble(nn.Module):
-    """Student and teacher, which predict together."""
+    """Student and teacher, which predict together. In both, requires_grad marks what changes."""
 
     def __init__(self, student: nn.Module) -> None:
         super().__init__()
-        self.student, self.teacher = student, new_teacher(student)
+        self.student, self.teacher = student, copy_sharing_frozen(student)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.student(x).float() + self.teacher(x).float()
@@ -202,16 +206,18 @@ class SourceStream:
 @torch.no_grad()
 def class_prototypes(model: nn.Module, source: Iterable[Sequence[Tensor]]) -> Tensor:
     """The mean feature of each class that occurs in `source`: (classes found, D)."""
-    weight = last_linear(model).weight
-    sums, counts = torch.zeros_like(weight).float(), torch.zeros(len(weight), device=weight.device)
+    head, device = last_linear(model), next(model.parameters()).device
+    classes = max(len(head.weight), 2)
+    sums = torch.zeros(classes, head.in_features, device=device)
+    counts = torch.zeros(classes, device=device)
     for batch in iterate(source):
         if isinstance(batch, Tensor) or len(batch) < 2 or not len(batch[0]):
             raise ValueError("RMT needs labels: each source batch is (images, labels), not empty")
-        images, labels = batch[0].to(weight.device), batch[1].to(weight.device).long()
-        if labels.min() < 0 or labels.max() >= len(weight):
-            raise ValueError(f"source labels must be between 0 and {len(weight) - 1}")
+        images, labels = batch[0].to(device), batch[1].to(device).long()
+        if labels.min() < 0 or labels.max() >= classes:
+            raise ValueError(f"source labels must be between 0 and {classes - 1}")
         sums.index_add_(0, labels, logits_and_features(model, images)[1])
-        counts += labels.bincount(minlength=len(weight))
+        counts += labels.bincount(minlength=classes)
         if counts.sum() > PROTOTYPE_IMAGES:
             break
     if not sums.isfinite().all():
@@ -227,23 +233,18 @@ def new_projector(inputs: int, width: int, generator: torch.Generator) -> nn.Mod
     for layer in (first, second):
         bound = layer.in_features**-0.5
         for parameter in layer.parameters():
-            nn.init.uniform_(parameter, -bound, bound, generator=generator)
+            parameter.detach().uniform_(-bound, bound, generator=generator)
     return nn.Sequential(first, nn.ReLU(), second)
 
 
 def soft_cross_entropy(target: Tensor, logits: Tensor) -> Tensor:
     """Cross-entropy of each prediction against the softmax of `target`: (B, C) -> (B,)."""
-    return -(target.softmax(1) * logits.log_softmax(1)).sum(1)
+    return -(per_class(target).softmax(1) * per_class(logits).log_softmax(1)).sum(1)
 
 
 def symmetric_cross_entropy(a: Tensor, b: Tensor) -> Tensor:
     """The mean of both directions: (B, C) -> (B,)."""
     return (soft_cross_entropy(a, b) + soft_cross_entropy(b, a)) / 2
-
-
-def new_teacher(student: nn.Module) -> nn.Module:
-    """A copy that gets no gradients, but keeps requires_grad to mark the parameters that change."""
-    return deepcopy(student, {id(p): p for p in student.parameters() if not p.requires_grad})
 
 
 def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
@@ -255,10 +256,6 @@ def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
 
 def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     """Colour jitter, a small warp, blur, a mirror and noise; one draw serves the whole batch."""
-    if x.min() < -0.1 or x.max() > 1.1:
-        raise ValueError(
-            "the augmentation needs images in [0, 1]: normalize inside the model, or pass augment="
-        )
 
     def uniform(low: float, high: float) -> float:
         return low + (high - low) * torch.rand((), generator=generator).item()
@@ -288,19 +285,35 @@ def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     return (view + 0.005 * noise).clamp(0, 1).to(x.dtype)
 
 
-def configure_model(model: nn.Module) -> nn.Module:
+def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
     """In place: train every weight and bias, on test-batch statistics, with dropout off."""
     model.eval().requires_grad_(False)
     for parameter in collect_params(model)[0]:
         parameter.requires_grad_(True)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d) and layer.track_running_stats:
+    for layer in choose_batchnorms(model, all_batchnorm):
+        layer.adapted = True
+        if layer.track_running_stats:
             layer.register_buffer("source_mean", layer.running_mean, persistent=False)
             layer.register_buffer("source_var", layer.running_var, persistent=False)
             del layer.running_mean, layer.running_var  # from here on they are plain attributes
             layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
             layer.register_forward_pre_hook(choose_statistics)
     return model
+
+
+def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
+    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
+    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
+    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
+    if left and all_batchnorm is None:
+        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
+        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
+    return chosen
+
+
+def adaptable(layer: nn.Module) -> bool:
+    return isinstance(layer, NORMS) or hasattr(layer, "adapted")
 
 
 def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
@@ -320,10 +333,10 @@ def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
 
 def freeze_all_but_norms(model: nn.Module) -> None:
     """Leave only the normalization layers to be trained."""
-    if not any(isinstance(layer, NORMS) for layer in model.modules()):
-        raise ValueError("affine_only needs a model with BatchNorm, GroupNorm or LayerNorm")
+    if not any(map(adaptable, model.modules())):
+        raise ValueError("affine_only needs BatchNorm2d, GroupNorm, LayerNorm or `all_batchnorm`")
     for layer in model.modules():
-        if not isinstance(layer, NORMS):
+        if not adaptable(layer):
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
 
@@ -346,8 +359,8 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """What leaves the model, (B, C), and what enters its head, (B, D)."""
     seen: list[Tensor] = []
     with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = model(x)
-    return logits.float(), seen[-1].flatten(1).float()
+        logits = predict(model, x, maps=False)
+    return logits, seen[-1].flatten(1).float()
 
 
 def require_configured(model: nn.Module) -> None:
@@ -370,23 +383,53 @@ def require_fractions(**values: float) -> None:
 
 
 def require_unit_range(x: Tensor) -> None:
-    """Refuse what `random_view` would, but before any state has changed."""
-    if x.min() < -0.1 or x.max() > 1.1:
+    """The augmentation would clamp other images without a word."""
+    if ((x < -0.1) | (x > 1.1)).any():
         raise ValueError("images must be in [0, 1]: normalize inside the model, or pass `augment`")
+
+
+def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
+    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
+    z = model(x)
+    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
+        return z.float()
+    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+    raise ValueError(
+        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
+        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+    )
+
+
+def per_class(logits: Tensor) -> Tensor:
+    """A binary classifier's one logit z stands for two classes, [0, z]. Others are unchanged."""
+    z = logits if logits.ndim > 1 else logits.reshape(-1, 1)
+    return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
+
+
+def copy_sharing_frozen(model: nn.Module) -> nn.Module:
+    """A copy that costs only the trained parameters and the buffers."""
+    shared: dict[int, Tensor] = {id(p): p for p in model.parameters() if not p.requires_grad}
+    # deepcopy refuses the weights that weight_norm, spectral_norm and prune compute at each pass.
+    attributes = [value for layer in model.modules() for value in vars(layer).values()]
+    shared |= {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and t.grad_fn}
+    return deepcopy(model, shared)
 
 
 def usable(logits: Tensor) -> bool:
     """Whether there is anything to learn from. One NaN would spoil every later prediction."""
-    return len(logits) > 0 and bool(logits.isfinite().all())
+    return logits.numel() > 0 and bool(logits.isfinite().all())
 
 
 def backward(loss: Tensor, optimizer: Optimizer) -> bool:
     """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    eps = optimizer.param_groups[0].get("eps")
+    if isinstance(eps, float) and eps < 6e-8 and any(p.dtype == torch.float16 for p in params):
+        raise ValueError(f"eps={eps} is 0 in float16: use SGD, or float32 weights under autocast")
     optimizer.zero_grad()
     loss.backward(inputs=params)
-    grads = [p.grad for p in params if p.grad is not None]
-    return bool(nn.utils.get_total_norm(grads).isfinite())
+    return bool(nn.utils.clip_grad_norm_(params, torch.inf).isfinite())  # clips nothing
 
 
 def copy_trained(model: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,8 @@ With at least as many classes as memory slots, no class gets a second slot, and 
 classes leaves the memory almost empty. The authors' code (github.com/BIT-DA/RoTTA) does the same.
 Departures from it:
 - Dropout stays off, and an activation that timm has fused into a BatchNorm is kept.
+- Blocks are recomputed during backward, which saves memory and changes no result.
+- Stored images are resized when the stream's size changes.
 - An empty batch, or one with non-finite logits, is predicted but not remembered. Non-finite
   statistics and gradients are not applied.
 """
@@ -25,7 +27,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
+from warnings import warn
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +40,8 @@ from torchvision.transforms.v2 import functional as vision
 __all__ = ["RoTTA", "collect_params", "configure_model"]
 
 FORMAT = 1  # of state_dict()
+NORMS = (nn.BatchNorm2d,)
+BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Entry(NamedTuple):
@@ -71,7 +76,7 @@ class RoTTA(nn.Module):
         require_at_least(0, lambda_age=lambda_age, lambda_uncertainty=lambda_uncertainty)
         require_fractions(teacher_momentum=teacher_momentum, statistics_rate=statistics_rate)
         self.student, self.optimizer = model.eval(), optimizer
-        self.model = new_teacher(model)
+        self.model = copy_sharing_frozen(model)  # its requires_grad marks what changes
         self.memory_size, self.update_every = memory_size, update_every
         self.teacher_momentum, self.statistics_rate = teacher_momentum, statistics_rate
         self.lambda_age, self.lambda_uncertainty = lambda_age, lambda_uncertainty
@@ -84,14 +89,13 @@ class RoTTA(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The teacher's logits from before any update that this batch brings about."""
         with torch.no_grad():
-            logits = self.model(x).float()
+            logits = predict(self.model, x, maps=False)
         if not (usable(logits) and x.isfinite().all()):
             return logits
         if self.augment is None:
             require_unit_range(x)
-        if self.memory and x.shape[1:] != self.memory[0].image.shape:
-            raise ValueError("the image size has changed: call reset() first")
-        p, classes = logits.softmax(1), logits.shape[1]
+        p = per_class(logits).softmax(1)
+        classes = p.shape[1]
         labels, entropies = p.argmax(1).tolist(), (-p * (p + 1e-6).log()).sum(1).tolist()
         for image, label, entropy in zip(x.detach(), labels, entropies, strict=True):
             entry = Entry(image.clone(), label, entropy / math.log(classes), self.seen)
@@ -121,7 +125,8 @@ class RoTTA(nn.Module):
         return self.lambda_age * staleness + self.lambda_uncertainty * entry.uncertainty
 
     def adapt(self, device: torch.device) -> None:
-        images = torch.stack([entry.image.to(device) for entry in self.memory])
+        newest = self.memory[-1].image.to(device)
+        images = stack([entry.image for entry in self.memory], newest[None])
         ages = torch.tensor([self.seen - entry.born for entry in self.memory], device=device)
         with torch.no_grad(), self.robust_pass(self.model):
             target = self.model(images).float()
@@ -151,7 +156,7 @@ class RoTTA(nn.Module):
         self, layer: "EstimatingBN", old_mean: Tensor, old_var: Tensor, x: Tensor
     ) -> tuple[Tensor, Tensor]:
         rate = self.statistics_rate
-        var, mean = torch.var_mean(x, (0, 2, 3), correction=0)
+        var, mean = torch.var_mean(x, (0, 2), correction=0)
         mean = (1 - rate) * old_mean + rate * mean
         var = (1 - rate) * old_var + rate * var
         layer.running_mean.copy_(mean.detach().where(var.isfinite(), layer.running_mean))
@@ -170,7 +175,7 @@ class RoTTA(nn.Module):
         self.memory = []
         self.seen = 0
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
@@ -191,29 +196,22 @@ class RoTTA(nn.Module):
 
 
 class EstimatingBN(nn.BatchNorm2d):
-    """Takes over a BatchNorm's tensors. While `estimate` is set, it supplies the statistics."""
+    """Any kind of BatchNorm. While `estimate` is set, it supplies the statistics."""
 
     running_mean: Tensor
     running_var: Tensor
-
-    def __init__(self, layer: nn.BatchNorm2d) -> None:
-        super().__init__(layer.num_features, layer.eps)
-        if layer.running_mean is None or layer.running_var is None:
-            raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
-        self.weight, self.bias, self.affine = layer.weight, layer.bias, layer.affine
-        self.running_mean, self.running_var = layer.running_mean, layer.running_var
-        self.act = getattr(layer, "act", nn.Identity())  # timm fuses the activation into the layer
-        self.estimate: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+    estimate: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None  # of (B, channels, places)
 
     def forward(self, x: Tensor) -> Tensor:
+        act = getattr(self, "act", lambda y: y)  # timm fuses activations into some BatchNorms
         if self.estimate is None:
             stored = self.running_mean, self.running_var
-            return self.act(F.batch_norm(x, *stored, self.weight, self.bias, eps=self.eps))
-        mean, var = self.estimate(x.float())  # F.batch_norm would pass no gradient through these
+            return act(F.batch_norm(x, *stored, self.weight, self.bias, eps=self.eps))
+        mean, var = self.estimate(x[..., None].flatten(2).float())
         weight, bias = (self.weight, self.bias) if self.affine else (1.0, 0.0)
-        scale = weight * (var + self.eps).rsqrt()
-        shift = bias - mean * scale
-        return self.act(torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype))
+        scale = weight * (var + self.eps).rsqrt()  # F.batch_norm would pass these no gradient
+        shift, shape = bias - mean * scale, [-1] + [1] * (x.ndim - 2)
+        return act(torch.addcmul(shift.view(shape), x, scale.view(shape)).to(x.dtype))
 
 
 @contextmanager
@@ -230,14 +228,17 @@ def recomputing(network: nn.Module) -> Iterator[None]:
             del block.forward
 
 
+def stack(images: list[Tensor], like: Tensor) -> Tensor:
+    """Stored images as one batch, at the size of the batch `like`."""
+    size, rows = like.shape[2:], [image.to(like)[None] for image in images]
+    return torch.cat(
+        [x if x.shape[2:] == size else F.interpolate(x, size, mode="area") for x in rows]
+    )
+
+
 def soft_cross_entropy(target: Tensor, logits: Tensor) -> Tensor:
     """Cross-entropy of each prediction against the softmax of `target`: (B, C) -> (B,)."""
-    return -(target.softmax(1) * logits.log_softmax(1)).sum(1)
-
-
-def new_teacher(student: nn.Module) -> nn.Module:
-    """A copy that gets no gradients, but keeps requires_grad to mark the parameters that change."""
-    return deepcopy(student, {id(p): p for p in student.parameters() if not p.requires_grad})
+    return -(per_class(target).softmax(1) * per_class(logits).log_softmax(1)).sum(1)
 
 
 def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
@@ -249,10 +250,6 @@ def follow(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
 
 def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     """Colour jitter, a small warp, blur, a mirror and noise; one draw serves the whole batch."""
-    if x.min() < -0.1 or x.max() > 1.1:
-        raise ValueError(
-            "the augmentation needs images in [0, 1]: normalize inside the model, or pass augment="
-        )
 
     def uniform(low: float, high: float) -> float:
         return low + (high - low) * torch.rand((), generator=generator).item()
@@ -282,17 +279,30 @@ def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     return (view + 0.005 * noise).clamp(0, 1).to(x.dtype)
 
 
-def configure_model(model: nn.Module) -> nn.Module:
-    """In place: replace each BatchNorm, train only its scale and shift, and turn dropout off."""
-    if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
+    """In place: convert each BatchNorm, train only its scale and shift, and turn dropout off."""
+    if all_batchnorm is None and not any(isinstance(layer, NORMS) for layer in model.modules()):
+        all_batchnorm = True  # the model has nothing else to adapt
+    layers = choose_batchnorms(model, all_batchnorm)
+    if not layers:
         raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(layer, nn.BatchNorm2d):
-            model.set_submodule(name, EstimatingBN(layer))
+    if not all(layer.track_running_stats for layer in layers):
+        raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
     model.eval().requires_grad_(False)
-    for parameter in collect_params(model)[0]:
-        parameter.requires_grad_(True)
+    for layer in layers:
+        layer.requires_grad_(True).__class__ = EstimatingBN  # keeps its name, tensors and hooks
     return model
+
+
+def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
+    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
+    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
+    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
+    if left and all_batchnorm is None:
+        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
+        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
+    return chosen
 
 
 def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
@@ -328,23 +338,53 @@ def require_fractions(**values: float) -> None:
 
 
 def require_unit_range(x: Tensor) -> None:
-    """Refuse what `random_view` would, but before any state has changed."""
-    if x.min() < -0.1 or x.max() > 1.1:
+    """The augmentation would clamp other images without a word."""
+    if ((x < -0.1) | (x > 1.1)).any():
         raise ValueError("images must be in [0, 1]: normalize inside the model, or pass `augment`")
+
+
+def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
+    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
+    z = model(x)
+    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
+        return z.float()
+    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+    raise ValueError(
+        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
+        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+    )
+
+
+def per_class(logits: Tensor) -> Tensor:
+    """A binary classifier's one logit z stands for two classes, [0, z]. Others are unchanged."""
+    z = logits if logits.ndim > 1 else logits.reshape(-1, 1)
+    return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
+
+
+def copy_sharing_frozen(model: nn.Module) -> nn.Module:
+    """A copy that costs only the trained parameters and the buffers."""
+    shared: dict[int, Tensor] = {id(p): p for p in model.parameters() if not p.requires_grad}
+    # deepcopy refuses the weights that weight_norm, spectral_norm and prune compute at each pass.
+    attributes = [value for layer in model.modules() for value in vars(layer).values()]
+    shared |= {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and t.grad_fn}
+    return deepcopy(model, shared)
 
 
 def usable(logits: Tensor) -> bool:
     """Whether there is anything to learn from. One NaN would spoil every later prediction."""
-    return len(logits) > 0 and bool(logits.isfinite().all())
+    return logits.numel() > 0 and bool(logits.isfinite().all())
 
 
 def backward(loss: Tensor, optimizer: Optimizer) -> bool:
     """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    eps = optimizer.param_groups[0].get("eps")
+    if isinstance(eps, float) and eps < 6e-8 and any(p.dtype == torch.float16 for p in params):
+        raise ValueError(f"eps={eps} is 0 in float16: use SGD, or float32 weights under autocast")
     optimizer.zero_grad()
     loss.backward(inputs=params)
-    grads = [p.grad for p in params if p.grad is not None]
-    return bool(nn.utils.get_total_norm(grads).isfinite())
+    return bool(nn.utils.clip_grad_norm_(params, torch.inf).isfinite())  # clips nothing
 
 
 def copy_trained(model: nn.Module) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ Departures from the version in FOA's code (github.com/mr-eggplant/FOA):
 """
 
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,8 +48,8 @@ class T3A(nn.Module):
         """Logits from after the update: a batch helps to classify itself."""
         logits, features = logits_and_features(self.model.network, x)
         if usable(logits):
-            self.adapt(logits, features)
-        return self.model.score(features)
+            self.adapt(per_class(logits), features)
+        return self.model.score(logits, features)
 
     def adapt(self, logits: Tensor, features: Tensor) -> None:
         supports = torch.cat([self.supports.to(features.device), F.normalize(features)])
@@ -57,8 +57,9 @@ class T3A(nn.Module):
         entropies = torch.cat([self.entropies.to(features.device), softmax_entropy(logits)])
         keep = most_confident(labels, entropies, self.supports_per_class or len(labels))
         self.supports, self.labels, self.entropies = supports[keep], labels[keep], entropies[keep]
-        sums = torch.zeros_like(self.model.prototypes).index_add_(0, self.labels, self.supports)
-        self.model.prototypes.copy_(F.normalize(sums))  # a class without supports scores 0
+        sums = supports.new_zeros(max(len(self.model.prototypes), 2), supports.shape[1])
+        means = F.normalize(sums.index_add_(0, self.labels, self.supports))  # 0 without supports
+        self.model.prototypes.copy_(means if len(self.model.prototypes) > 1 else means.diff(dim=0))
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -67,10 +68,12 @@ class T3A(nn.Module):
         self.supports = torch.empty(0, head.in_features)
         self.labels = torch.empty(0, dtype=torch.long)
         self.entropies = torch.empty(0)
-        with torch.autocast(head.weight.device.type, enabled=False):
-            self.adapt(head(head.weight).float(), head.weight.float())
+        with torch.autocast(self.model.prototypes.device.type, enabled=False):
+            head(next(head.parameters()).new_zeros(head.in_features))  # renews a computed weight
+            rows = head.weight if len(head.weight) > 1 else torch.cat([-head.weight, head.weight])
+            self.adapt(per_class(head(rows).float()), rows.float())
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
@@ -82,19 +85,27 @@ class T3A(nn.Module):
 
 
 class PrototypeClassifier(nn.Module):
-    """A frozen network whose features are scored against one prototype for each class."""
+    """A frozen network whose features are scored against one prototype for each class.
+
+    For a single logit, `prototypes` holds the difference of the two.
+    """
+
+    prototypes: Tensor
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network = network
-        self.prototypes = nn.Buffer(torch.zeros_like(last_linear(network).weight).float())
+        self.network, head = network, last_linear(network)
+        device = next(head.parameters()).device
+        self.register_buffer("prototypes", torch.zeros(head.weight.shape, device=device))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.score(logits_and_features(self.network, x)[1])
+        return self.score(*logits_and_features(self.network, x))
 
-    def score(self, features: Tensor) -> Tensor:
+    def score(self, logits: Tensor, features: Tensor) -> Tensor:
+        """What takes the place of the head's `logits`."""
         with torch.autocast(features.device.type, enabled=False):
-            return features @ self.prototypes.T
+            scores = features @ self.prototypes.T
+        return scores if logits.ndim == 2 else scores.view_as(logits)
 
 
 def most_confident(labels: Tensor, entropies: Tensor, limit: int) -> Tensor:
@@ -122,8 +133,8 @@ def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """What leaves the model, (B, C), and what enters its head, (B, D)."""
     seen: list[Tensor] = []
     with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = model(x)
-    return logits.float(), seen[-1].flatten(1).float()
+        logits = predict(model, x, maps=False)
+    return logits, seen[-1].flatten(1).float()
 
 
 def require_at_least(least: int, **values: float) -> None:
@@ -137,9 +148,28 @@ def softmax_entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
+def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
+    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
+    z = model(x)
+    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
+        return z.float()
+    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+    raise ValueError(
+        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
+        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+    )
+
+
+def per_class(logits: Tensor) -> Tensor:
+    """A binary classifier's one logit z stands for two classes, [0, z]. Others are unchanged."""
+    z = logits if logits.ndim > 1 else logits.reshape(-1, 1)
+    return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
+
+
 def usable(logits: Tensor) -> bool:
     """Whether there is anything to learn from. One NaN would spoil every later prediction."""
-    return len(logits) > 0 and bool(logits.isfinite().all())
+    return logits.numel() > 0 and bool(logits.isfinite().all())
 
 
 def checked(state: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,8 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any, Self
+from typing import Any
+from warnings import warn
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,8 @@ from torchvision.transforms.v2 import functional as vision
 __all__ = ["TRIBE", "collect_params", "configure_model"]
 
 FORMAT = 1  # of state_dict()
+NORMS = (nn.BatchNorm2d,)
+BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class TRIBE(nn.Module):
@@ -72,11 +75,11 @@ class TRIBE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The teacher's logits from before the step."""
         with torch.no_grad():
-            logits = self.model(x).float()
+            logits = predict(self.model, x, maps=False)
         if usable(logits) and x.isfinite().all():
             if self.augment is None:
                 require_unit_range(x)
-            self.adapt(x.clone(), logits)  # autograd cannot save an inference tensor
+            self.adapt(x.clone(), per_class(logits))  # autograd cannot save an inference tensor
         return logits
 
     def adapt(self, x: Tensor, logits: Tensor) -> None:
@@ -88,7 +91,8 @@ class TRIBE(nn.Module):
         losses = losses + self.lambda_anchor * (teacher - anchor).square().mean(1)
         confident = softmax_entropy(teacher) < self.entropy_fraction * math.log(logits.shape[1])
         # With none confident the gradient is zero, and the optimizer still coasts on its momentum.
-        if backward(losses[confident].sum() / confident.sum().clamp_min(1), self.optimizer):
+        loss = losses.where(confident, 0).sum() / confident.sum().clamp_min(1)
+        if backward(loss, self.optimizer):
             self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -100,8 +104,8 @@ class TRIBE(nn.Module):
                 layer.estimate = partial(self.balance, role, name, logits.shape[1], groups)
             if role == "anchor":
                 source = {name: value.to(x.device) for name, value in self.model_state.items()}
-                return torch.func.functional_call(self.model, source, (x,)).float()
-            return self.model(x).float()
+                return per_class(torch.func.functional_call(self.model, source, (x,)).float())
+            return per_class(self.model(x).float())
         finally:
             for layer in self.layers.values():
                 layer.estimate = None
@@ -113,9 +117,9 @@ class TRIBE(nn.Module):
         present, group, counts = groups  # the batch's classes, each image's among them, their sizes
         source = [self.model_state[f"{name}.running_{kind}"] for kind in ("mean", "var")]
         tables = self.tables.get((role, name), source)
-        means, variances = (table.to(x.device).expand(classes, -1) for table in tables)
+        means, variances = old = [table.to(x).expand(classes, -1) for table in tables]
 
-        image_var, image_mean = torch.var_mean(x, (2, 3), correction=0)  # (B, channels)
+        image_var, image_mean = torch.var_mean(x, 2, correction=0)  # (B, channels)
         offset = image_mean - means[present[group]]
         weight = (1 / counts).clamp_max(self.statistics_rate)[:, None]
         share, zeros = weight * counts[:, None], x.new_zeros(len(present), x.shape[1])
@@ -129,11 +133,12 @@ class TRIBE(nn.Module):
         variances = (1 - gamma * share.mean()) * variances + gamma * spread.mean(0)
         mean, var = means.mean(0), variances.mean(0) + means.var(0)
 
-        if var.isfinite().all():
-            self.tables[role, name] = [means.detach(), variances.detach()]
+        finite, layer = var.isfinite().all(), self.layers[name]  # an `if` would wait for the GPU
+        with torch.no_grad():
+            self.tables[role, name] = [means.where(finite, old[0]), variances.where(finite, old[1])]
             if role == "teacher":
-                self.layers[name].running_mean.copy_(mean.detach())
-                self.layers[name].running_var.copy_(var.detach())
+                layer.running_mean.copy_(mean.where(finite, layer.running_mean))
+                layer.running_var.copy_(var.where(finite, layer.running_var))
         return mean, var
 
     def view(self, x: Tensor) -> Tensor:
@@ -146,7 +151,7 @@ class TRIBE(nn.Module):
         self.generator.manual_seed(self.seed)
         self.tables: dict[tuple[str, str], list[Tensor]] = {}
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
@@ -166,29 +171,22 @@ class TRIBE(nn.Module):
 
 
 class EstimatingBN(nn.BatchNorm2d):
-    """Takes over a BatchNorm's tensors. While `estimate` is set, it supplies the statistics."""
+    """Any kind of BatchNorm. While `estimate` is set, it supplies the statistics."""
 
     running_mean: Tensor
     running_var: Tensor
-
-    def __init__(self, layer: nn.BatchNorm2d) -> None:
-        super().__init__(layer.num_features, layer.eps)
-        if layer.running_mean is None or layer.running_var is None:
-            raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
-        self.weight, self.bias, self.affine = layer.weight, layer.bias, layer.affine
-        self.running_mean, self.running_var = layer.running_mean, layer.running_var
-        self.act = getattr(layer, "act", nn.Identity())  # timm fuses the activation into the layer
-        self.estimate: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+    estimate: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None  # of (B, channels, places)
 
     def forward(self, x: Tensor) -> Tensor:
+        act = getattr(self, "act", lambda y: y)  # timm fuses activations into some BatchNorms
         if self.estimate is None:
             stored = self.running_mean, self.running_var
-            return self.act(F.batch_norm(x, *stored, self.weight, self.bias, eps=self.eps))
-        mean, var = self.estimate(x.float())  # F.batch_norm would pass no gradient through these
+            return act(F.batch_norm(x, *stored, self.weight, self.bias, eps=self.eps))
+        mean, var = self.estimate(x[..., None].flatten(2).float())
         weight, bias = (self.weight, self.bias) if self.affine else (1.0, 0.0)
-        scale = weight * (var + self.eps).rsqrt()
-        shift = bias - mean * scale
-        return self.act(torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype))
+        scale = weight * (var + self.eps).rsqrt()  # F.batch_norm would pass these no gradient
+        shift, shape = bias - mean * scale, [-1] + [1] * (x.ndim - 2)
+        return act(torch.addcmul(shift.view(shape), x, scale.view(shape)).to(x.dtype))
 
 
 def softmax_entropy(logits: Tensor) -> Tensor:
@@ -198,10 +196,6 @@ def softmax_entropy(logits: Tensor) -> Tensor:
 
 def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     """Colour jitter, a small warp, blur, a mirror and noise; one draw serves the whole batch."""
-    if x.min() < -0.1 or x.max() > 1.1:
-        raise ValueError(
-            "the augmentation needs images in [0, 1]: normalize inside the model, or pass augment="
-        )
 
     def uniform(low: float, high: float) -> float:
         return low + (high - low) * torch.rand((), generator=generator).item()
@@ -231,17 +225,30 @@ def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     return (view + 0.005 * noise).clamp(0, 1).to(x.dtype)
 
 
-def configure_model(model: nn.Module) -> nn.Module:
-    """In place: replace each BatchNorm, train only its scale and shift, and turn dropout off."""
-    if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
+    """In place: convert each BatchNorm, train only its scale and shift, and turn dropout off."""
+    if all_batchnorm is None and not any(isinstance(layer, NORMS) for layer in model.modules()):
+        all_batchnorm = True  # the model has nothing else to adapt
+    layers = choose_batchnorms(model, all_batchnorm)
+    if not layers:
         raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(layer, nn.BatchNorm2d):
-            model.set_submodule(name, EstimatingBN(layer))
+    if not all(layer.track_running_stats for layer in layers):
+        raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
     model.eval().requires_grad_(False)
-    for parameter in collect_params(model)[0]:
-        parameter.requires_grad_(True)
+    for layer in layers:
+        layer.requires_grad_(True).__class__ = EstimatingBN  # keeps its name, tensors and hooks
     return model
+
+
+def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
+    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
+    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
+    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
+    if left and all_batchnorm is None:
+        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
+        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
+    return chosen
 
 
 def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
@@ -277,23 +284,44 @@ def require_fractions(**values: float) -> None:
 
 
 def require_unit_range(x: Tensor) -> None:
-    """Refuse what `random_view` would, but before any state has changed."""
-    if x.min() < -0.1 or x.max() > 1.1:
+    """The augmentation would clamp other images without a word."""
+    if ((x < -0.1) | (x > 1.1)).any():
         raise ValueError("images must be in [0, 1]: normalize inside the model, or pass `augment`")
+
+
+def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
+    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
+    z = model(x)
+    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
+        return z.float()
+    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
+    raise ValueError(
+        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
+        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+    )
+
+
+def per_class(logits: Tensor) -> Tensor:
+    """A binary classifier's one logit z stands for two classes, [0, z]. Others are unchanged."""
+    z = logits if logits.ndim > 1 else logits.reshape(-1, 1)
+    return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
 
 
 def usable(logits: Tensor) -> bool:
     """Whether there is anything to learn from. One NaN would spoil every later prediction."""
-    return len(logits) > 0 and bool(logits.isfinite().all())
+    return logits.numel() > 0 and bool(logits.isfinite().all())
 
 
 def backward(loss: Tensor, optimizer: Optimizer) -> bool:
     """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    eps = optimizer.param_groups[0].get("eps")
+    if isinstance(eps, float) and eps < 6e-8 and any(p.dtype == torch.float16 for p in params):
+        raise ValueError(f"eps={eps} is 0 in float16: use SGD, or float32 weights under autocast")
     optimizer.zero_grad()
     loss.backward(inputs=params)
-    grads = [p.grad for p in params if p.grad is not None]
-    return bool(nn.utils.get_total_norm(grads).isfinite())
+    return bool(nn.utils.clip_grad_norm_(params, torch.inf).isfinite())  # clips nothing
 
 
 def copy_trained(model: nn.Module) -> dict[str, Tensor]:
