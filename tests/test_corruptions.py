@@ -1,4 +1,5 @@
 import io
+import os
 import pickle
 import sys
 
@@ -12,6 +13,7 @@ import data
 from trta_bench.run.cache import Cache
 from trta_bench.run.corruptions import generate
 
+os.environ.setdefault("NUMBA_OPT", "0")  # glass blur then compiles sooner
 imagecorruptions = pytest.importorskip("imagecorruptions", exc_type=ImportError)
 
 

@@ -14,6 +14,7 @@ import pytest
 import timm
 import torch
 import trees
+from PIL import Image
 from timm.models.vision_transformer import VisionTransformer
 
 import data
@@ -39,6 +40,9 @@ def home(tmp_path_factory):
         torch.save(models.build(name, 32).state_dict(), home / f"{name}.pt")
     torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), home / "three.pt")
     trees.imagenet_c(home)
+    (home / "scenes").mkdir()
+    for i, image in enumerate(np.random.default_rng(0).integers(256, size=(57, 32, 32, 3))):
+        Image.fromarray(image.astype("u1")).save(home / f"scenes/{i}.bmp")
     return home
 
 
@@ -86,17 +90,32 @@ def test_a_result_has_its_promised_keys_and_repeats_exactly(trta):
     assert again["pmi"] == result["pmi"] and rows() == predictions
 
 
-@pytest.mark.parametrize("method", methods.METHODS)
-def test_every_method_runs_under_the_papers_protocols(trta, home, method):
-    flags = ["--method", method, "--source-images", home / "ImageNet-C/fog/5", "--limit", 5]
+def flags_for(method, home):
+    flags = ["--method", method, "--source-images", home / "ImageNet-C/fog/5"]
     flags += [word for option in QUICK.get(method, []) for word in ("--set", option)]
     if method == "foa":
         flags += ["--base", "test_vit", "--base-weights", home / "test_vit.pt"]
-    for protocol in PROTOCOLS[:5]:
-        result = trta(*flags, "--protocol", protocol)
+    return flags
+
+
+@pytest.mark.parametrize("method", methods.METHODS)
+def test_every_method_runs_and_resets_and_freezes(trta, home, method):
+    # A method can tell only a reset and a freeze: the other protocols differ in their order alone.
+    for protocol in PROTOCOLS[:5] if method == "tent" else ["reset", "cross-domain"]:
+        result = trta(*flags_for(method, home), "--limit", 5, "--protocol", protocol)
         assert result["complete"] and result["images"] == len(rows()) == 10
         assert (result["updates"] > 0) == methods.METHODS[method].learns
         assert result["settings"]["delay"] == (0 if methods.METHODS[method].baseline else None)
+
+
+@pytest.mark.parametrize("method", [*methods.METHODS, "tent+augr"])
+def test_every_method_that_the_runner_serves_can_be_guarded(trta, home, method):
+    flags = [*flags_for(method, home), "--guard", "--delay", len(method) % 2, "--batch-size", 56]
+    if getattr(methods.parse(method)[0].cls, "inline_only", None):
+        assert "cannot run under the guard" in trta(*flags, status=1)
+    else:
+        result = trta(*flags, dataset=("folder", home / "scenes"))
+        assert result["updates"] == ("Served adapted" in trta.printed.out) == (method != "source")
 
 
 def test_the_flags_offer_every_data_set_and_protocol():
@@ -240,7 +259,6 @@ def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
         ("--method eta --set e_margin=1e999", "must be finite"),
         ("--dataset cifar100-c --base test_vit", "160 pixels, not 32: choose another --base"),
         ("--dataset cifar10-c --image-size 64", "has images of 32 pixels"),
-        ("--method lame --guard", "cannot run under the guard"),
         ("--guard --adapt-batch 8", "leave out --adapt-batch"),
         ("--adapt-first 6", "leaves none of 6 images"),
         ("--adapt-first 2 --protocol cross-domain", "leave out --adapt-first"),

@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
-from trta_bench import cli
+from trta_bench import cli, models
 from trta_bench.speed import timing
 
 
-@pytest.mark.parametrize("guard", [""])
+@pytest.mark.parametrize("guard", ["", "--guard"])
 def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
     def start(stack, settings, build, adapts=True):  # in this process: eight more would be slow
         timing.set_up(settings, build, adapts)
@@ -18,8 +19,9 @@ def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
         return lambda work, *arguments: work(contender, *arguments)
 
     monkeypatch.setattr(timing, "start", start)
+    monkeypatch.setattr(timing, "GUARD_WARM_UP", 2)
     flags = "speed --method tent --base test_resnet --batch-size 2 --rounds 1 --seconds 0.1"
-    flags += f" --image-size 32 {guard}"
+    flags += f" --image-size 16 {guard}"
     with pytest.raises(SystemExit, match="0"):
         cli.main([*flags.split(), "--default-allocator", "--out", str(tmp_path / "speed.json")])
     serving = json.loads((tmp_path / "speed.json").read_text())["serving"]
@@ -28,13 +30,30 @@ def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
     assert [row["updates_per_second"] > 0 for row in serving.values()] == [False, True, True, True]
 
 
+def test_serving_alone_is_set_against_the_bare_network(tmp_path, capsys, monkeypatch):
+    def forward(model, x):  # a clock on which batch statistics cost twice as much
+        now[0] += len(x) * (1 + hasattr(model.bn1, "source_mean"))
+        return real(model, x)
+
+    now, real = [0], models.forward
+    monkeypatch.setattr(models, "forward", forward)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0] / 1000)
+    flags = "speed --serving-only --method tent --base test_resnet --image-size 16 --seconds 0.001"
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*flags.split(), "--default-allocator", "--out", str(tmp_path / "speed.json")])
+    found = json.loads((tmp_path / "speed.json").read_text())["serving_ms"]
+    assert list(found) == ["1", "32"] and "2.000x" in capsys.readouterr().out
+    assert list(found["32"].values()) == pytest.approx([32, 64, 64])
+
+
 def test_a_contender_works_in_a_process_of_its_own():
-    ballast = np.ones(2**31, np.uint8)  # this process's memory must not count as the contender's
-    models = {"base": "test_resnet", "ref": "test_vit", "image_size": 32}
-    settings = timing.Settings(**models, batch_size=2, device="cpu")
+    ballast = np.ones(2**29, np.uint8)  # this process's memory must not count as the contender's
+    names = {"base": "test_resnet", "ref": "test_vit", "image_size": 32}
+    settings = timing.Settings(**names, batch_size=2, device="cpu")
     del ballast
+    mine = timing.peak_mb(timing.Contender(None, torch.empty(0), []))
     with timing.ExitStack() as stack:
         ask = timing.start(stack, settings, timing.Build(True, True, "fp32"))
         trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1), ask(timing.peak_mb)
     assert trial.updates >= 1 and len(trial.latencies) == len(trial.own) >= 2
-    assert sys.platform != "linux" or 50 < peak < 2048
+    assert sys.platform != "linux" or 50 < peak < mine - 256

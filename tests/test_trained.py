@@ -3,6 +3,7 @@
 import copy
 import csv
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,11 @@ import torch
 from PIL import Image
 
 import tent
-from trta_bench import cli, paired, results
+from trta_bench import cli, methods, paired, results
 from trta_bench.run import evaluate
 from trta_bench.settings import Settings
 
+pytestmark = pytest.mark.filterwarnings("ignore:labelling the folders")
 ROOT = Path(__file__).parents[1]
 CLASSES, SIZE = 12, 16
 MODEL = """
@@ -119,6 +121,34 @@ def test_the_schedule_is_the_one_asked_for(run, home, tmp_path, delay, first):
     assert result["updates"] == (first or 240) // 20 // (delay or 1)
 
 
+@pytest.mark.parametrize("delay", [0, 2])
+def test_the_guard_serves_the_source_until_its_record_says_otherwise(run, delay):
+    result, source = run(guard=True, delay=delay, batch_size=20), hits(run(method="source"))
+    ((first, end),), status = (result["domains"][0][key] for key in ("adapted_spans", "guard"))
+    assert (end, status["serving"], status["updates"]) == (240, "adapted", result["updates"])
+    assert hits(result)[:first] == source[:first] and np.mean(hits(result)[first:][:20]) > 0.7
+
+
+def test_eata_is_eta_held_back_by_the_source_images(run, home):
+    def pmi(method, **options):
+        flags = {"source_images": str(home / "clean"), "limit": 144, "lr": 0.05}
+        return run(method=method, set={"d_margin": 0.9} | options, **flags)["pmi"]
+
+    plain = pmi("eta")
+    assert plain == pytest.approx(pmi("eata", fisher_alpha=0), abs=1e-6)
+    assert plain != pytest.approx(pmi("eata", fisher_alpha=1e7), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [({}, 8), ({"adapt_batch": 32}, 32), ({"guard": True}, 64)],
+)
+def test_rates_follow_the_size_of_an_update_and_not_of_a_served_batch(flags, size):
+    settings = Settings("roid", batch_size=8, **flags)
+    assert methods.split_options(settings)[0]["batch_size"] == size
+    assert methods.default_lr(replace(settings, method="tent"), "vit_base") == 0.001 * size / 64
+
+
 def test_own_files_give_what_the_built_in_names_give(run, home, tmp_path):
     mine = tmp_path / "my+tent.py"
     mine.write_text((ROOT / "tent.py").read_text("utf-8").replace("Tent", "Mine"), "utf-8")
@@ -135,6 +165,7 @@ def test_own_files_give_what_the_built_in_names_give(run, home, tmp_path):
     ("flags", "name"),
     [
         ({"method": "tent"}, "w.pt"),
+        ({"method": "roid", "guard": True}, "w.safetensors"),
     ],
 )
 @pytest.mark.parametrize("own", [False, True])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import augr
 import tent
+from trta_guard import Guard
 
 from . import data, models, userfiles
 from .settings import Settings, require_known
@@ -80,10 +81,12 @@ TRIBE_CIFAR = Recipe(
     ADAM, 1e-3, {"statistics_rate": 0.05, "shared_fraction": 0.1, "entropy_fraction": 0.2}
 )
 FILTERED: Any = {"cifar": Recipe(ADAM, 1e-3, {"d_margin": 0.1}), "cifar10": {"d_margin": 0.4}}
+EATA_CIFAR = Recipe(ADAM, 1e-3, {"d_margin": 0.1, "fisher_alpha": 1.0})
 METHODS = {
     "source": Entry(f"{__name__}.Source", learns=False),
     "tent": Entry("tent.Tent"),
     "eta": Entry("eta.ETA", **FILTERED),
+    "eata": Entry("eta.ETA", cifar=EATA_CIFAR, cifar10={"d_margin": 0.4}, fisher_images=2000),
     "sar": Entry("sar.SAR", cifar=Recipe(SGD, 2.5e-4)),
     "come": Entry("come.COME"),
     "cema": Entry("cema.CEMA", **FILTERED),
@@ -95,6 +98,7 @@ METHODS = {
     "rmt": Entry(".baselines.rmt.RMT", Recipe(NESTEROV, 0.01)),
     "tribe": Entry(".baselines.tribe.TRIBE", Recipe(ADAM, 5e-4), TRIBE_CIFAR),
     "tea": Entry(".baselines.tea.TEA", Recipe(ADAM, 1e-5), Recipe(ADAM, 1e-5)),
+    "roid": Entry(".baselines.roid.ROID", Recipe(NESTEROV, 2.5e-4)),
     "lame": Entry(".baselines.lame.LAME", learns=False),
     "t3a": Entry(".baselines.t3a.T3A"),
     "foa": Entry(".baselines.foa.FOA"),
@@ -151,8 +155,13 @@ def recipe(settings: Settings) -> Recipe:
     return entry.cifar if settings.dataset in data.CIFAR else entry.imagenet
 
 
+def update_size(settings: Settings) -> int:
+    """The images that an update learns from. The guard gathers its own."""
+    return 64 if settings.guard else settings.adapt_batch or settings.batch_size or 64
+
+
 def default_lr(settings: Settings, model: str) -> float:
-    batch = settings.adapt_batch or settings.batch_size or 64
+    batch = update_size(settings)
     if lr := recipe(settings).lr:
         return lr
     if models.config(model)["architecture"].startswith(("vit", "deit")):
@@ -202,9 +211,8 @@ def split_options(settings: Settings) -> list[dict[str, Any]]:
         target[name.removeprefix("augr.")] = value
     if entry.takes("seed"):
         own.setdefault("seed", settings.seed)
-    if entry.takes("batch_size"):  # of an update
-        served = None if settings.guard else settings.batch_size
-        own.setdefault("batch_size", settings.adapt_batch or served or 64)
+    if entry.takes("batch_size"):
+        own.setdefault("batch_size", update_size(settings))
     return [own, plugged, optimizer, configuring]
 
 
@@ -266,6 +274,4 @@ def build(settings: Settings, base: Any, reference: Any = None, source: Any = No
         models.store_frozen_in_bfloat16(method)
         if reference and adapts and settings.device == "cpu":
             models.unfuse_attention(reference)
-    if settings.guard and settings.method != "source":
-        return import_module("trta_guard").Guard(method)
-    return method
+    return Guard(method) if settings.guard and settings.method != "source" else method

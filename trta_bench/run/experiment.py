@@ -132,12 +132,13 @@ def with_defaults(settings: Settings) -> Settings:
 
 def with_rates(settings: Settings, weights: dict[str, str]) -> Settings:
     """A learning rate that nothing uses is not recorded."""
-    entry, lr, ref_lr = methods.parse(settings.method)[0], None, None
-    if entry.takes("optimizer"):
-        lr = methods.default_lr(settings, str(settings.base))
-        if settings.dataset == "demo" and not entry.baseline:
-            lr = demo.learning_rate(lr, weights["base"])
-        lr = lr if settings.lr is None else settings.lr
+    entry, ref_lr = methods.parse(settings.method)[0], None
+    if not entry.takes("optimizer"):
+        return replace(settings, lr=None, ref_lr=None)
+    lr = methods.default_lr(settings, str(settings.base))
+    if settings.dataset == "demo" and not entry.baseline:
+        lr = demo.learning_rate(lr, weights["base"])
+    lr = lr if settings.lr is None else settings.lr
     if "ref" in weights and settings.ref_mode == "adapt":
         ref_lr = methods.default_lr(settings, settings.ref)
         ref_lr = ref_lr if settings.ref_lr is None else settings.ref_lr

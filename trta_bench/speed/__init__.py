@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=int, default=3, help="interleaved repeats (default 3)")
     add("--seconds", type=float, default=6.0, help="least length of a paced trial (default 6)")
     add("--default-allocator", action="store_true", help="leave malloc alone, as pasted files do")
+    add("--serving-only", action="store_true", help="time method.model against the bare network")
     add("--out", metavar="FILE", help="save the figures as JSON")
 
 
@@ -35,20 +36,37 @@ def main(args: argparse.Namespace) -> int:
     settings = replace(settings, delay=None, image_size=experiment.input_size(settings))
     if entry.takes("d_margin"):  # random weights are never confident, and nothing would be learned
         settings = replace(settings, set={"e_margin": 10.0, "d_margin": 2.0} | settings.set)
-    figures = timing.measure(settings, args.rounds, args.seconds, not args.default_allocator)
-    print(describe(figures))
+    keep_memory = not args.default_allocator
+    if getattr(args, "serving_only", False):
+        sizes = [args.batch_size] if "batch_size" in args else [1, 32]
+        figures = timing.measure_serving(settings, sizes, args.rounds * args.seconds, keep_memory)
+        print(describe_serving(figures))
+    else:
+        figures = timing.measure(settings, args.rounds, args.seconds, keep_memory)
+        print(describe(figures))
     if out:
         results.write(out, figures)
     return 0
+
+
+def title(settings: dict[str, Any]) -> str:
+    method = settings["method"] + " under the guard" * settings.get("guard", False)
+    return f"{method} on {settings['base']}, {settings['precision']}, {settings['hardware']}"
+
+
+def describe_serving(figures: dict[str, Any]) -> str:
+    lines = [title(figures["settings"])]
+    for size, row in figures["serving_ms"].items():
+        lines += ["", f"Batches of {size}, median:"]
+        lines += [f"  {n:18}{ms:9.2f} ms {ms / row['bare network']:6.3f}x" for n, ms in row.items()]
+    return "\n".join(lines)
 
 
 def describe(figures: dict[str, Any]) -> str:
     settings, serving, updates = figures["settings"], figures["serving"], figures["update_seconds"]
     direct, official = next(iter(serving.values())), next(iter(updates.values()))
     lines = [
-        f"{settings['method']}{' under the guard' * settings.get('guard', False)}"
-        f" on {settings['base']}, batches of {settings['batch_size']},"
-        f" {settings['precision']}, {settings['hardware']}",
+        f"{title(settings)}; batches of {settings['batch_size']}",
         "",
         f"{'':22}{'Arriving at half of what direct inference serves':56}{'Unpaced':22}Peak",
         f"{'':22}{'p50 ms':>16}{'p95 ms':>16}{'p99 ms':>10}{'updates/s':>11}"

@@ -4,6 +4,7 @@ Each contender has a process of its own, because the allocator's settings, a sec
 peak memory all belong to a whole process. Only one works at a time, and they take turns.
 """
 
+import random
 import signal
 import sys
 import threading
@@ -31,6 +32,7 @@ DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",
 )  # fmt: skip
 GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
+SPARE = 4
 
 
 class Build(NamedTuple):
@@ -60,8 +62,7 @@ def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) 
         times = [[ask[name](time_update) for name in steps] for _ in progress(rounds, "updates")]
     builds = {DIRECT: tuned, OFFICIAL: official, THREAD: tuned, RUNNER: tuned}
     return {
-        "format": 1,
-        "settings": asdict(settings) | machine.describe(torch.device(settings.device)),
+        **record(settings),
         "update_seconds": dict(zip(steps, np.median(times, 0).tolist(), strict=True)),
         **compare(settings, builds, rounds, seconds),
     }
@@ -111,6 +112,37 @@ def compare(
     }
 
 
+def measure_serving(
+    settings: Settings, sizes: list[int], seconds: float, keep_memory: bool
+) -> dict[str, Any]:
+    build = Build(keep_memory, True, settings.precision)
+    found = {str(n): passes(replace(settings, batch_size=n), build, seconds) for n in sizes}
+    return record(settings) | {"serving_ms": found}
+
+
+def record(settings: Settings) -> dict[str, Any]:
+    described = asdict(settings) | machine.describe(torch.device(settings.device))
+    return {"format": 1, "settings": described}
+
+
+def passes(settings: Settings, build: Build, seconds: float) -> dict[str, float]:
+    """Median milliseconds with no runner and no updates, so one process serves for all three."""
+    rivals = {
+        "bare network": warmed_up(replace(settings, guard=True), build, False),
+        "batch statistics": warmed_up(replace(settings, guard=False), build, False),
+        "method.model": warmed_up(settings, build, True),
+    }
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    while min(map(len, times.values())) < 5 or sum(map(sum, times.values())) < seconds:
+        for name, rival in random.sample([*rivals.items()], len(rivals)):
+            x, began = rival.batch(), time.perf_counter()
+            with torch.no_grad():
+                rival.method.model(x)
+            machine.synchronize(x.device)
+            times[name].append(time.perf_counter() - began)
+    return {name: 1000 * float(np.median(found)) for name, found in times.items()}
+
+
 def progress(rounds: int, what: str) -> Any:
     return trange(rounds, desc=what, unit="round", leave=False)
 
@@ -127,13 +159,13 @@ def start(stack: ExitStack, settings: Settings, build: Build, adapts: bool = Tru
 
 class Contender(NamedTuple):
     method: Any
-    x: Tensor
+    film: Tensor  # a batch of coarse random frames, and SPARE more
     network_times: list[float]  # when the serving thread entered and left the network
 
-    def fresh(self) -> Tensor:
-        """Another scene in every frame, since the guard does nothing with one that it has seen."""
-        coarse = torch.rand(len(self.x), 3, 8, 8, device=self.x.device)
-        return self.x.copy_(torch.nn.functional.interpolate(coarse, self.x.shape[2:]))
+    def batch(self) -> Tensor:
+        """New scenes, since the guard skips those it has seen. A shifted view costs no time."""
+        x, start = self.film[SPARE:], random.randrange(0, self.film[:SPARE].numel(), 16)
+        return x.as_strided(x.shape, x.stride(), start)
 
 
 contender: Contender
@@ -150,39 +182,46 @@ def on_contender(work: Callable[..., Any], *arguments: Any) -> Any:
 
 def set_up(settings: Settings, build: Build, adapts: bool) -> None:
     global contender
+    contender = warmed_up(settings, build, adapts)
+
+
+def warmed_up(settings: Settings, build: Build, adapts: bool) -> Contender:
     if build.keep_memory:
         machine.keep_freed_memory()
     torch.manual_seed(0)
-    device, base = torch.device(settings.device), str(settings.base)
     settings = replace(settings, precision=build.precision, lr=1e-5, ref_lr=1e-5)
-    if not adapts:  # no reference or guard, which would count as its memory
-        settings = replace(settings, method="tent", set={}, guard=False)
+    if not adapts:  # the network alone, with fixed statistics only if the guard serves so
+        plain = "source" if settings.guard else "tent"
+        settings = replace(settings, method=plain, set={}, guard=False)
     layout = torch.channels_last if build.channels_last else torch.contiguous_format
-    size, networks = settings.image_size or models.image_size(base) or 0, []
-    x = torch.rand(settings.batch_size or 1, 3, size, size, device=device)
+    device, count, networks = torch.device(settings.device), settings.batch_size or 1, []
+    size = settings.image_size or models.image_size(str(settings.base))
+    film = torch.nn.functional.interpolate(torch.rand(count + SPARE, 3, 8, 8, device=device), size)
     for name in (getattr(settings, role) for role in methods.roles(settings)):
         network, own = models.build(name, size), bool(userfiles.split(name))
         networks.append(models.deploy(network, device, build.precision, layout=layout, own=own))
-        models.count_classes(network, name, x[:2])
-    contender = Contender(methods.build(settings, *networks), x, [])
+        models.count_classes(network, name, film[:2])
+    method, times = methods.build(settings, *networks), []
+    made = Contender(method, film, times)
 
     def note(*_: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            contender.network_times.append(time.perf_counter())
+            times.append(time.perf_counter())
 
-    contender.method.model.register_forward_pre_hook(note)
-    contender.method.model.register_forward_hook(note)
-    warm_up = contender.method if adapts else torch.no_grad()(contender.method.model)
-    for _ in range(-(-GUARD_WARM_UP // len(x)) if settings.guard else 1):
-        with userfiles.blame():
-            warm_up(contender.fresh())
+    method.model.register_forward_pre_hook(note)
+    method.model.register_forward_hook(note)
+    warm_up = method if adapts else torch.no_grad()(method.model)
+    with userfiles.blame():
+        for _ in range(-(-GUARD_WARM_UP // count) if settings.guard else 1):
+            warm_up(made.batch())
+    return made
 
 
 def time_update(contender: Contender) -> float:
     """The median over about a second of updates. A guard may need several calls for one."""
     method, times, spent = contender.method, [], 0.0
     while sum(times) < 1 and len(times) < 20:
-        x, earlier, began = contender.fresh(), guard_updates(method), time.perf_counter()
+        x, earlier, began = contender.batch(), guard_updates(method), time.perf_counter()
         getattr(method, "adapt_only", method)(x)
         machine.synchronize(x.device)
         spent += time.perf_counter() - began
@@ -197,7 +236,7 @@ def guard_updates(method: Any) -> int | None:
 
 def trial(contender: Contender, name: str, period: float, seconds: float) -> Trial:
     """Batches arrive every `period` seconds, or back to back, until just after an update ends."""
-    method, x, found = contender.method, contender.x, Trial()
+    method, x, found = contender.method, contender.batch(), Trial()
     priority = "server" if name == RUNNER and period else "shared"
     with TRTA(method, None if name in (THREAD, RUNNER) else 0, priority) as runner:
         predict = torch.no_grad()(method.model) if name == DIRECT else runner
@@ -211,8 +250,7 @@ def trial(contender: Contender, name: str, period: float, seconds: float) -> Tri
 
         began, earlier = time.perf_counter(), updates()
         while True:
-            if guard_updates(method) is not None:
-                contender.fresh()
+            x = contender.batch()
             arrival = began + period * len(found.latencies) if period else time.perf_counter()
             time.sleep(max(arrival - time.perf_counter(), 0))
             contender.network_times.clear()
@@ -230,9 +268,9 @@ def trial(contender: Contender, name: str, period: float, seconds: float) -> Tri
 
 
 def peak_mb(contender: Contender) -> int | None:
-    if contender.x.is_cuda:
+    if contender.film.is_cuda:
         # Not what is reserved: each trial's new streams leave cached blocks behind.
-        return torch.cuda.max_memory_allocated(contender.x.device) // 2**20
+        return torch.cuda.max_memory_allocated(contender.film.device) // 2**20
     if sys.platform == "linux":  # where getrusage starts from the parent process's peak
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) // 2**10
     if sys.platform == "win32":
