@@ -144,6 +144,6 @@ def test_the_serving_copies_of_resnet50_add_under_5_percent():
 
     method = methods.build(Settings(method="tent", lr=0.1), models.build("resnet50"))
     sizes = {t.data_ptr(): t.nbytes for t in tensors(method.model).values()}
-    copies = [t for copy in TRTA(method)._copies for t in tensors(copy.model).values()]
+    copies = [t for copy in TRTA(method)._copies for t in tensors(copy).values()]
     added = sum(t.nbytes for t in copies if t.data_ptr() not in sizes)
     assert 0 < added < 0.05 * sum(sizes.values())

@@ -1,13 +1,17 @@
 """The runner's promises. Order is forced with events, never with timing."""
 
+import gc
 import math
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
 import traceback
+import weakref
+from concurrent.futures import wait
 from contextlib import nullcontext
 from copy import deepcopy
 
@@ -16,6 +20,7 @@ import torch
 from builders import host, same, small_cema
 from golden import fixture
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import tent
@@ -45,6 +50,23 @@ class Held(nn.Module):
         self.model.bn1.bias.data = good
 
 
+class Counter(nn.Module):
+    """The cheapest method: it counts the batches whose sum is positive, and skips the rest."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = nn.BatchNorm1d(1, affine=False, eps=1e-12).eval()
+
+    def forward(self, x):
+        self.adapt_only(x)
+        return "in line"
+
+    def adapt_only(self, x):
+        if changed := bool(x.sum() > 0):
+            self.model.running_mean -= 1
+        return changed
+
+
 def replay(method, batches, schedule):
     """What a runner with that schedule predicted, without any thread."""
     pending = list(schedule)
@@ -56,8 +78,8 @@ def replay(method, batches, schedule):
 
 
 def settle(runner):
-    with runner.paused():
-        pass
+    """Let the update in progress end, well or badly."""
+    wait([runner._job] if runner._job else [])
 
 
 def tiny_tent(device="cpu", delay=lambda: None):
@@ -131,7 +153,7 @@ def test_the_adapter_follows_the_callers_autocast():
 
 
 @pytest.mark.parametrize("delay", [None, 1, 50])
-@pytest.mark.parametrize("next_step", ["call", "close", "reset"])
+@pytest.mark.parametrize("next_step", ["call", "close", "reset", "paused"])
 def test_an_error_in_the_adapter_reaches_the_caller(delay, next_step):
     def explode():
         raise KeyError("from the adapter")
@@ -139,10 +161,109 @@ def test_an_error_in_the_adapter_reaches_the_caller(delay, next_step):
     runner, x = TRTA(tiny_tent(delay=explode), delay=delay), torch.ones(2, 4)
     runner(x)
     settle(runner)
+    steps = {"call": lambda: runner(x), "paused": runner.paused().__enter__}
     with pytest.raises(KeyError, match="from the adapter") as caught:
-        runner(x) if next_step == "call" else getattr(runner, next_step)()
+        (steps.get(next_step) or getattr(runner, next_step))()
     assert "explode" in "".join(traceback.format_tb(caught.tb)) and runner.updates == 0
+    runner.close()  # it is raised only once
+
+
+@pytest.mark.parametrize("delay", [None, 1])
+@pytest.mark.parametrize("name", ["tent", "sar"])
+def test_a_failed_update_leaves_no_trace(name, delay):
+    method, twin = host(name, lr=0.02), host(name, lr=0.02)
+
+    def spoil(*_):
+        bias = method.model.bn1.bias
+        bias.data[0], bias.grad = math.nan, bias.detach() * math.nan
+        method.optimizer.state[bias]["momentum_buffer"].fill_(math.nan)
+        raise KeyError("spoiled")
+
+    with TRTA(method, delay) as runner:
+        runner(BATCHES[0]), twin(BATCHES[0])
+        settle(runner)
+        with method.register_forward_hook(spoil):
+            runner(BATCHES[1])
+            settle(runner)
+        with pytest.raises(KeyError, match="spoiled"):
+            runner(BATCHES[2])
+        with runner.paused():
+            assert same(method.model.state_dict(), twin.model.state_dict())
+            assert method.model.bn1.bias.grad is None
+        twin = host(name, lr=0.02)  # the last good weights, without momentum
+        twin.model.load_state_dict(method.model.state_dict())
+        for x in BATCHES[2:5]:
+            assert torch.equal(runner(x), twin(x))
+            settle(runner)
+    assert runner.updates == 4
+
+
+@pytest.mark.parametrize("when", ["serving", "pausing", "closing"])
+def test_ctrl_c_cancels_a_long_update(when):
+    method, entered, outlasted = tiny_tent(), threading.Event(), []
+    before = deepcopy(method.model.state_dict())
+
+    def linger(*_):
+        entered.set()
+        for _ in range(PATIENCE * 100):
+            time.sleep(0.01)
+        outlasted.append(True)
+
+    method.register_forward_hook(linger)
+    ctrl_c = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    with pytest.raises(KeyboardInterrupt), TRTA(method) as runner:
+        runner(torch.rand(2, 4))
+        assert entered.wait(PATIENCE)
+        ctrl_c.start()
+        if when != "closing":
+            time.sleep(PATIENCE) if when == "serving" else runner.paused().__enter__()
+    signal.signal(signal.SIGINT, handler)
+    assert not outlasted
+    runner._adapter.join(PATIENCE)
+    assert not outlasted and same(method.model.state_dict(), before) and runner.updates == 0
     runner.close()
+
+
+def test_a_forgotten_runner_is_collected_with_its_thread():
+    runner = TRTA(Counter())
+    runner(torch.ones(1, 1))
+    settle(runner)
+    thread, alive = runner._adapter, weakref.ref(runner)
+    del runner
+    thread.join(PATIENCE)
+    assert alive() is None and not thread.is_alive()
+
+
+def test_the_adapter_calls_adapt_only_and_publishes_only_changes(monkeypatch):
+    method, published, assign = Counter(), [], trta_runner.assign
+    method.forward = None
+    monkeypatch.setattr(trta_runner, "assign", lambda *pair: published.append(assign(*pair)))
+    frames = torch.tensor([1.0, 0, 0, 1, 1, 0, 1, 0, 0]).view(-1, 1, 1)
+    with TRTA(method, delay=1) as runner:
+        counts = [(runner(x) - x).item() for x in frames]
+    assert counts == [0, 1, 1, 1, 2, 3, 3, 4, 4] and (len(published), runner.updates) == (4, 9)
+    with TRTA(Counter(), delay=0) as runner:
+        assert runner(frames[0]) == "in line"
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_long_stream_leaves_nothing_behind_but_the_latest_schedule(delay):
+    def objects_after(calls):
+        for _ in range(calls):
+            runner(x)
+        settle(runner)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    x = torch.ones(1, 1)
+    with TRTA(Counter(), delay) as runner:
+        assert -objects_after(4500) + objects_after(1500) < 500
+    assert runner.updates == 6000 and runner.schedule == [(t, t + 1) for t in range(1904, 6000)]
+    for history, kept in (None, 5000 * (1 - delay) or 5), (3, 3):
+        with TRTA(Counter(), delay, history=history) as runner:
+            objects_after(max(kept, 5))
+        assert len(runner.schedule) == kept
 
 
 @pytest.mark.parametrize("action", ["close", "reset"])
@@ -163,7 +284,7 @@ def test_closing_or_resetting_in_mid_update_waits_for_it(action, delay):
             assert torch.equal(runner(BATCHES[0]), first)
     with pytest.raises(RuntimeError, match="closed"):
         runner(BATCHES[0])
-    assert not [t for t in threading.enumerate() if t.name.startswith("trta")]
+    assert not runner._adapter.is_alive()
 
 
 @pytest.mark.parametrize("delay", [None, 0, 2])
@@ -216,8 +337,55 @@ def test_with_priority_the_adapter_stands_still_during_a_prediction():
 def test_the_serving_copies_share_frozen_weights():
     method = host("tent")
     for copy in TRTA(method)._copies:
-        assert copy.model.fc.weight is method.model.fc.weight
-        assert copy.model.bn1.weight.data_ptr() != method.model.bn1.weight.data_ptr()
+        assert copy.fc.weight is method.model.fc.weight
+        assert copy.bn1.weight.data_ptr() != method.model.bn1.weight.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "compute",
+    [
+        nn.utils.weight_norm,
+        nn.utils.parametrizations.weight_norm,
+        lambda layer: nn.utils.spectral_norm(layer)(torch.ones(1, 16)),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
+def test_computed_weights_are_served(compute):
+    def build():
+        torch.manual_seed(0)
+        compute((model := fixture.resnet(0)).fc)
+        return host("tent", model, lr=0.02)
+
+    twin = build()
+    with TRTA(build(), delay=1) as runner:
+        assert all(torch.equal(runner(x), twin(x)) for x in BATCHES[:3])
+
+
+@pytest.mark.parametrize("part", ["", "2"])
+def test_compiling_in_place_draws_one_warning(part):
+    method = tiny_tent()
+    if not hasattr(method, "compile"):
+        pytest.skip("needs Module.compile")
+    method.model.get_submodule(part).compile(backend="eager")
+    with pytest.warns(UserWarning, match=r"use torch.compile\(model\)") as caught:
+        runner = TRTA(method)
+        runner.reset()
+    runner.close()
+    assert len(caught) == 1
+
+
+def test_a_model_from_torch_compile_is_served_compiled():
+    threads, plain, twin = [], tiny_tent(), tiny_tent()
+
+    def backend(graph, _):
+        return lambda *inputs: threads.append(threading.current_thread()) or graph(*inputs)
+
+    method = tent.Tent(torch.compile(plain.model, backend=backend), plain.optimizer)
+    with TRTA(method, delay=1) as runner:
+        for x in torch.rand(3, 2, 4):
+            assert_close(runner(x), twin(x))
+    assert threads.count(threading.current_thread()) == 3
 
 
 def test_other_peoples_methods_publish_their_buffers():
@@ -284,13 +452,58 @@ def test_frames_served_in_a_pause_are_never_learned_from(delay):
     assert same(seen, [torch.cat(FRAMES[:4] + FRAMES[25:29])])
 
 
+@pytest.mark.parametrize("sizes", [2, 4])
+def test_frames_of_several_sizes_in_turn_are_all_learned_from(sizes):
+    method, seen = host("tent"), []
+    method.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    frames = [frame[..., t % sizes :] for t, frame in enumerate(FRAMES[:64])]
+    with TRTA(method, delay=1, adapt_batch=8) as runner:
+        for frame in frames:
+            runner(frame), runner(frame[:0])
+    starts = [t for t in range(64) if t % (8 * sizes) < sizes]
+    assert same(seen, [torch.cat(frames[t::sizes][:8]) for t in starts]) and runner.updates == 8
+
+
+def test_frames_of_too_many_sizes_draw_a_warning_and_no_backlog():
+    with pytest.warns(UserWarning, match="resize"), TRTA(host("tent"), adapt_batch=8) as runner:
+        for t, frame in enumerate(FRAMES[:12]):
+            runner(frame[..., t % 6 :])
+        assert len(runner._frames) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("tracked", [True, False])
+def test_frames_are_served_in_the_models_precision(dtype, tracked):
+    if dtype == torch.float16 and torch.__version__ < "2.2":
+        pytest.skip("no float16 convolution on a CPU")
+    model = fixture.resnet(0).to(dtype)
+    if not tracked:  # as the official Tent leaves it
+        model.bn1.track_running_stats = False
+        model.bn1.running_mean = model.bn1.running_var = None
+    method, x = host("tent", model, lr=0), BATCHES[0].to(dtype)
+    with TRTA(method, delay=1, adapt_batch=32) as runner:
+        runner(x)
+        served, whole = torch.cat([runner(frame) for frame in x.split(4)]), method.model(x)
+    error = (served - whole).abs().mean() / whole.abs().mean()
+    assert served.dtype == dtype and error < max(10 * torch.finfo(dtype).eps, 1e-6)
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_other_kinds_of_batchnorm_serve_frames(kind):
+    method, x = nn.Sequential(), torch.rand(8, 4)
+    method.model = kind(4, track_running_stats=False).eval()
+    with TRTA(method, delay=1, adapt_batch=8) as runner:
+        runner(x)
+        assert_close(runner(x[:1]), method.model(x)[:1])
+
+
 def test_a_slow_adapter_gets_the_latest_frames_and_no_backlog():
     method, seen = Held(), []
     method.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with TRTA(method, adapt_batch=8) as runner:
         for frame in FRAMES[:100]:
             runner(frame)
-        backlog = len(runner._frames)
+        backlog = sum(map(len, runner._frames.values()))
         method.go.set()
         settle(runner)
         runner(FRAMES[100])
@@ -304,6 +517,8 @@ def test_a_slow_adapter_gets_the_latest_frames_and_no_backlog():
         {"delay": 1.5},
         {"priority": "fast"},
         {"adapt_batch": 1},
+        {"adapt_batch": 2.5},
+        {"history": 0},
         {"delay": 0, "adapt_batch": 8},
     ],
 )
@@ -312,19 +527,46 @@ def test_bad_arguments_are_named(options):
         TRTA(host("tent"), **options)
 
 
-def test_pasted_alone_it_exits_cleanly_with_an_update_running(tmp_path):
-    for module in (tent, trta_runner):
-        shutil.copy(module.__file__, tmp_path)
-    script = """if True:
-        import time, torch, tent, trta_runner
-        layers = torch.nn.Linear(4, 4), torch.nn.LayerNorm(4)
-        model = tent.configure_model(torch.nn.Sequential(*layers))
-        method = tent.Tent(model, torch.optim.SGD(tent.collect_params(model)[0], lr=0.1))
-        method.register_forward_pre_hook(lambda *_: time.sleep(0.5))
-        method.register_forward_hook(lambda *_: print("whole"))
-        trta_runner.TRTA(method, priority="server")(torch.rand(2, 4))
+def run_pasted(folder, script):
+    shutil.copy(trta_runner.__file__, folder)
+    method = """if True:
+        import os, signal, threading, time, torch, trta_runner
+        class Method:
+            model = torch.nn.Linear(4, 4)
+            def __call__(self, x):
+                update()
+        x = torch.rand(2, 4)
     """
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120
-    )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "whole\n", "")
+    command = [sys.executable, "-c", method + script]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
+def test_a_serving_thread_may_outlive_the_main_one_and_the_last_update_finishes(tmp_path):
+    script = """
+        def update():
+            time.sleep(0.3)
+            print("whole")
+        def serve():
+            threading.main_thread().join()
+            runner(x), runner(x)
+        runner = trta_runner.TRTA(Method(), delay=1, priority="server")
+        threading.Thread(target=serve).start()
+    """
+    done = run_pasted(tmp_path, script)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "whole\nwhole\n", "")
+
+
+def test_ctrl_c_ends_a_program_that_never_closes_its_runner(tmp_path):
+    script = """
+        def update():
+            os.kill(os.getpid(), signal.SIGINT)
+            while True:
+                x @ x.T
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        runner = trta_runner.TRTA(Method())
+        runner(x)
+        while True:
+            time.sleep(0.01)
+    """
+    done = run_pasted(tmp_path, script)
+    assert done.returncode == -signal.SIGINT and done.stderr.endswith("KeyboardInterrupt\n")

@@ -112,7 +112,7 @@ class Server:
         in_turn = schedule.delay is not None and self.device.type == "cpu"
         self.gives_way = bool(schedule.fps or in_turn) and schedule.delay != 0
         priority = "server" if self.gives_way else "shared"
-        runner = TRTA(method, schedule.delay, priority, schedule.adapt_batch)
+        runner = TRTA(method, schedule.delay, priority, schedule.adapt_batch, history=None)
         self.runner = stack.enter_context(runner)
 
     def serves_adapted(self) -> bool:
