@@ -163,6 +163,18 @@ def test_protocols_reset_continue_or_freeze(trta, home):
     assert (frozen["updates"], frozen["adapted"]) == (0, False) and frozen["pmi"] != snow()["pmi"]
 
 
+@pytest.mark.parametrize("delay", [1, None])
+def test_a_fixed_delay_on_cuda_is_deterministic_from_the_first_gradient(monkeypatch, delay):
+    def stop(*_):  # the first step that builds anything
+        raise LookupError(torch.are_deterministic_algorithms_enabled())
+
+    monkeypatch.setattr("trta_bench.machine.choose_device", torch.device)
+    monkeypatch.setattr("trta_bench.run.experiment.shifted_stream", stop)
+    with pytest.raises(LookupError, match=str(delay is not None)):
+        evaluate.run(Settings("eata", delay=delay, device="cuda", precision="fp32"))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def test_labels_never_reach_a_method(trta, monkeypatch):
     flags = "--method", "eta+augr", "--delay", 1, "--lr", 0.1
     honest, before = trta(*flags), rows()

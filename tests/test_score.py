@@ -98,6 +98,13 @@ def test_logits_that_are_not_finite_are_counted_and_never_right():
     assert plain(logits[:1], torch.tensor([-1]))["accuracy"] is None
 
 
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_one_logit_stands_for_two_classes(shape):
+    stream = [(torch.tensor([[20.0], [-20], [20], [20]]), torch.tensor([1, 0, 1, 0]))]
+    method = methods.Source(nn.Sequential(nn.Flatten(0), nn.Unflatten(0, shape)))
+    assert score(method, stream, Schedule(0))["accuracy"] == 75
+
+
 def test_frames_without_a_label_are_served_but_not_scored():
     (domain,) = plain(EYE[[2, 2, 2, 2, 0, 1]], torch.tensor([-1, -1, -1, -1, 0, 0]))["domains"]
     assert (domain["accuracy"], domain["images"], domain["scored_images"]) == (50, 6, 2)
@@ -173,6 +180,8 @@ def test_an_adapter_that_gives_way_is_not_charged_for_predictions():
         (nn.Linear(1, 2), batches(1), "as its .model"),
         (Counter(), [], "no images"),
         (Counter(), [torch.zeros(2, 1)], r"a batch is \(images, labels\)"),
+        (Counter(), [(torch.zeros(2, 1), torch.eye(2))], r"labels of shape \(2, 2\)"),
+        (Counter(), [(torch.zeros(2, 3, 1), [0, 0])], r"not \(2, 3, 20\)"),
         (Counter(), [Part("a", batches(1), scenes=[0])], "1 scene numbers for 2 images"),
     ],
 )

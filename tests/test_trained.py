@@ -129,6 +129,12 @@ def test_the_guard_serves_the_source_until_its_record_says_otherwise(run, delay)
     assert hits(result)[:first] == source[:first] and np.mean(hits(result)[first:][:20]) > 0.7
 
 
+def test_single_frames_under_the_guard_are_compared_with_gathered_statistics(run):
+    flags = {"method": "bn_adapt", "batch_size": 1, "limit": 80, "compare": True}
+    guarded, gathered = run(**flags, guard=True), run(**flags, adapt_batch=64, delay=1)
+    assert guarded["batch_statistics_accuracy"] == gathered["batch_statistics_accuracy"]
+
+
 def test_eata_is_eta_held_back_by_the_source_images(run, home):
     def pmi(method, **options):
         flags = {"source_images": str(home / "clean"), "limit": 144, "lr": 0.05}

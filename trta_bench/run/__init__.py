@@ -72,6 +72,8 @@ def describe(result: dict[str, Any]) -> str:
         rows.append(("Served adapted", f"{adapted / result['images']:.0%} of the images"))
         rows.append(("At the end", "{serving}: {reason}".format(**domains[-1]["guard"])))
     rows.append(("Updates finished", str(result["updates"])))
+    if result["updates"] and result.get("adapt_seconds"):
+        rows.append(("Time of an update", f"{result['adapt_seconds'] / result['updates']:.3f} s"))
     if result.get("timed", True):
         rows.append(("Throughput", f"{result['images'] / result['seconds']:.1f} images/s"))
         rows.append(("Latency of a batch", ", ".join(f"{k} {v:.0f} ms" for k, v in ms.items())))

@@ -3,14 +3,14 @@
 import csv
 import warnings
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from .. import machine, paired, results, userfiles
+from .. import paired, results, userfiles
 from ..settings import Settings
 from .experiment import Contender, Experiment, prepare
 from .metrics import Meter
@@ -27,9 +27,9 @@ def run(
     save_model: str | None = None,
 ) -> Result:
     """`save` gets the result so far after each domain, so that a failure loses only the last."""
-    with userfiles.blame(), torch.random.fork_rng(devices=[]):
+    with userfiles.blame(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
         torch.manual_seed(settings.seed % 2**64)  # for users' files: ours have their own generators
-        experiment = prepare(settings, exports=bool(save_model))
+        experiment = prepare(settings, stack, exports=bool(save_model))
         stream, rivals = experiment.stream, {}
 
         def keep(scores: Result, meters: list[Meter]) -> None:
@@ -38,17 +38,13 @@ def run(
             if save:
                 save(record(experiment, scores, rivals))
 
-        with (
-            closing(experiment.cache),
-            machine.deterministic() if experiment.repeats_on_cuda else nullcontext(),
-        ):
-            if experiment.generates:  # off the clock, so that no time depends on what was cached
-                with bar("generating", stream, progress) as shown:
-                    for batch in stream.batches():
-                        shown.update(len(batch.images))
-            for rival in experiment.rivals:
-                rivals[rival.name] = play(rival, stream, progress)
-            scores = play(experiment.contender, stream, progress, on_part=keep)
+        if experiment.generates:  # off the clock, so that no time depends on what was cached
+            with bar("generating", stream, progress) as shown:
+                for batch in stream.batches():
+                    shown.update(len(batch.images))
+        for rival in experiment.rivals:
+            rivals[rival.name] = play(rival, stream, progress)
+        scores = play(experiment.contender, stream, progress, on_part=keep)
         if count := scores["non_finite"]:
             warning = f"the logits of {count:,} images were not finite: none counts as right"
             warnings.warn(warning, stacklevel=2)

@@ -1,6 +1,7 @@
 """The one step that reads the flags: it fills in every default and builds a run's objects."""
 
 import warnings
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -36,29 +37,23 @@ class Experiment:
     contender: Contender
     rivals: list[Contender]
     export: Export | None
-    cache: Cache
     generates: bool  # corruptions into the cache
     timed: bool  # no logits come from the cache
-    repeats_on_cuda: bool
 
 
-def prepare(settings: Settings, exports: bool = False) -> Experiment:
-    """Everything that can be refused without a model is refused before one is loaded."""
+def prepare(settings: Settings, stack: ExitStack, exports: bool = False) -> Experiment:
+    """Refuses what it can before it loads a model. `stack` must stay open until the run ends."""
     methods.check(settings)
     settings, (entry, plugin) = with_defaults(settings), methods.parse(settings.method)
     roles, size, cache = methods.roles(settings), input_size(settings), Cache()
+    stack.callback(cache.close)
+    if settings.delay is not None and settings.device.startswith("cuda"):
+        stack.enter_context(machine.deterministic())  # EATA and RMT learn as they are built
     specs = {key: userfiles.split(getattr(settings, key)) for key in ("method", *roles)}
     digests = {key: spec.digest() for key, spec in specs.items() if spec}
     stream = shifted_stream(settings, size, settings.batch_size or 1, cache)
-    source = (
-        source_stream(settings, size, stream, entry.fisher_images) if entry.needs_source else None
-    )
-    images = sum(len({*zip(s.domain, s.scenes, strict=True)}) for s in stream.segments)
-    generates = settings.dataset == "folder" and (
-        bool(set(settings.corruption) - {"clean"}) or settings.order is not None
-    )
-    if generates and not cache.reserve(images, size**2):
-        generates, cache.limit = False, 0  # and so nothing else is cached
+    source = entry.needs_source and source_stream(settings, size, stream, entry.fisher_images)
+    generates = caches_images(settings, stream, size, cache)
 
     loaded, weights = {}, {}
     for role in roles:
@@ -72,21 +67,16 @@ def prepare(settings: Settings, exports: bool = False) -> Experiment:
         weights[role] = models.describe(name, file)
     settings, base = with_rates(settings, weights), loaded["base"]
 
-    schedule = Schedule(settings.delay, settings.fps, settings.adapt_batch)
-    rivals = []
-    if settings.compare or settings.dataset == "demo":
-        frames = Schedule(1, None, settings.adapt_batch) if settings.adapt_batch else Schedule(0)
-        statistics = methods.Source(tent.configure_model(deepcopy(base)))
-        rivals.append(Contender("source", methods.Source(deepcopy(base)), Schedule(0), False))
-        rivals.append(Contender("batch_statistics", statistics, frames, False))
+    rivals = unadapted(base, settings) if settings.compare or settings.dataset == "demo" else []
     plain = deepcopy(base) if exports else None
     method = methods.build(settings, base, loaded.get("ref"), source)
     alone = stream.batch_size == 1 and not (settings.adapt_batch or settings.guard)
     if alone and any(hasattr(layer, "source_mean") for layer in base.modules()):
         warnings.warn(ONE_IMAGE, stacklevel=2)
+    schedule = Schedule(settings.delay, settings.fps, settings.adapt_batch)
+    contender = Contender(settings.method, method, schedule, entry.learns or settings.guard)
     if settings.method == "source":
-        schedule = Schedule(0, settings.fps)
-    learns = entry.learns or (settings.guard and settings.method != "source")
+        contender = Contender("source", method, Schedule(0, settings.fps), False)
 
     # A method with a reference of its own making, as CEMA, may keep state in it even when frozen.
     stateless = settings.method == "augr" or (plugin and not entry.takes("reference"))
@@ -96,18 +86,33 @@ def prepare(settings: Settings, exports: bool = False) -> Experiment:
     if reuses := reuses and cache.reserve(len(stream), 4 * classes * stream.batch_size):
         remember_logits(loaded["ref"], size, cache)
     provenance = {"weights": weights} | ({"digests": digests} if digests else {})
+    provenance |= machine.describe(torch.device(settings.device))
+    export = None if plain is None else Export(method, plain)
     return Experiment(
-        settings,
-        provenance | machine.describe(torch.device(settings.device)),
-        stream,
-        Contender(settings.method, method, schedule, learns),
-        rivals,
-        None if plain is None else Export(method, plain),
-        cache,
-        generates,
-        timed=not reuses,
-        repeats_on_cuda=settings.delay is not None and settings.device.startswith("cuda"),
+        settings, provenance, stream, contender, rivals, export, generates, not reuses
     )
+
+
+def caches_images(settings: Settings, stream: Stream, size: int, cache: Cache) -> bool:
+    """Whether the stream has generated corruptions, and the cache has room for them all."""
+    corrupted = set(settings.corruption) - {"clean"} or settings.order is not None
+    if settings.dataset != "folder" or not corrupted:
+        return False
+    images = sum(len({*zip(s.domain, s.scenes, strict=True)}) for s in stream.segments)
+    if not (fits := cache.reserve(images, size**2)):
+        cache.limit = 0  # and so nothing else is cached
+    return fits
+
+
+def unadapted(base: Any, settings: Settings) -> list[Contender]:
+    """Where the method gathers single frames, batch statistics are of as many."""
+    gathers = settings.adapt_batch or (settings.guard and settings.batch_size == 1)
+    schedule = Schedule(1, None, methods.update_size(settings)) if gathers else Schedule(0)
+    statistics = methods.Source(tent.configure_model(deepcopy(base)))
+    return [
+        Contender("source", methods.Source(deepcopy(base)), Schedule(0), False),
+        Contender("batch_statistics", statistics, schedule, False),
+    ]
 
 
 def with_defaults(settings: Settings) -> Settings:

@@ -2,9 +2,6 @@
 
 import hashlib
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +11,7 @@ from torch import Tensor
 import augr
 from trta_runner import Update
 
-from .. import machine, paired
+from .. import paired
 
 CURVE_POINTS, TIMELINE_BATCHES, BINS = 200, 100, 10
 
@@ -47,7 +44,7 @@ class Meter:
         self.digest.update(torch.cat([sample, labels[:, None]], 1).numpy().tobytes())
 
     def served(self, logits: Tensor, labels: Tensor, arrival: float, answer: float) -> None:
-        logits, scored = logits.detach().float().cpu(), labels >= 0
+        logits, scored = per_class(logits).cpu(), labels >= 0
         if scored.any() and not self.scored:
             self.start_scoring()
         finite = logits.isfinite().all(1)
@@ -65,20 +62,11 @@ class Meter:
         self.curve.append((len(self.labels), self.accuracy(), self.pmi()))
         self.entered = None
 
-    @contextmanager
-    def updating(self, device: torch.device) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        machine.synchronize(device)
-        self.update_spans.append((began, time.perf_counter()))
-
     def learned_from(self, method: Any, logits: Any) -> None:
-        if not isinstance(logits, Tensor):
-            raise ValueError(f"{type(method).__name__}.forward must return logits, not {logits!r}")
-        logits = logits.detach()
-        rows = [augr.softmax_entropy(logits) / math.log(max(logits.shape[1], 2))]
+        logits = per_class(logits)
+        rows = [augr.softmax_entropy(logits) / math.log(logits.shape[1])]
         if (reference := getattr(method, "reference_logits", None)) is not None:
-            rows.append(augr.agreement(logits, reference))
+            rows.append(augr.agreement(logits, per_class(reference)))
         bins = (torch.stack(rows).nan_to_num() * BINS).long().clamp(0, BINS - 1)
         predictions = logits.argmax(1).where(logits.isfinite().all(1), -1)
         self.update_notes.append(torch.cat([predictions[None], bins]).cpu().numpy().astype("i4"))
@@ -146,6 +134,14 @@ class Meter:
         if grids and any(len(note) == 3 for note in self.update_notes):
             grids["agreement_grid"] = cells
         return {k: {"count": v[0].tolist(), "correct": v[1].tolist()} for k, v in grids.items()}
+
+
+def per_class(logits: Any) -> Tensor:
+    """(B, C) in float32. One logit z stands for two classes, [0, z]."""
+    if not isinstance(logits, Tensor) or logits.dim() not in (1, 2):
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise ValueError(f"a method and its model must return logits of shape (B, C), not {found}")
+    return augr.per_class(logits.detach()).float()
 
 
 def percentiles(seconds: list[float]) -> dict[str, float]:

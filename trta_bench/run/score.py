@@ -96,8 +96,9 @@ class Server:
                 self.meter.entered = time.perf_counter()
 
         def update(x: Tensor) -> Any:
-            with self.meter.updating(self.device):
-                logits = own_update(x)
+            began, logits = time.perf_counter(), own_update(x)
+            machine.synchronize(self.device)
+            self.meter.update_spans.append((began, time.perf_counter()))
             if self.guarded:
                 self.adapted.append(self.serves_adapted())
             else:
@@ -178,6 +179,8 @@ def serve(
         if isinstance(batch, Tensor | dict) or len(batch) < 2:
             raise ValueError("a batch is (images, labels), with the label -1 where it is unknown")
         images, labels = batch[0], torch.as_tensor(batch[1]).cpu()
+        if not len(images) or labels.shape != (len(images),):
+            raise ValueError(f"{len(images)} images have labels of shape {tuple(labels.shape)}")
         meter.saw(images, labels)
         arrival = time.perf_counter()
         if fps:  # a batch arrives with its last image
