@@ -369,7 +369,7 @@ def test_many_streams_run_down_the_overview_and_say_generated(camera, report, ou
         "Source", "Plain", "Gain", "ms an update",
         "Guarded", "Gain", "Over Plain", "Served adapted (%)", "ms an update",
     ]  # fmt: skip
-    assert first.startswith("| severity=1 (generated) |") and len(rest) == 4
+    assert first.startswith("| severity=1 (generated images) |") and len(rest) == 4
 
 
 @pytest.mark.parametrize("name", ["generated fog", "mixed"])
@@ -378,8 +378,8 @@ def test_a_run_of_one_generated_domain_says_so(report, out, name):
     results.write(out / "a.json", found | {"domains": [found["domains"][0] | {"name": name}]})
     report()
     assert name in markdown(out, "runs.md")["augr"]
-    assert all("Generated corruptions" in text(out, f"runs.{end}") for end in ("md", "tex"))
-    assert "(generated)" in figures(out)["pmi"]().get_suptitle()
+    assert all("%) (generated images)" in text(out, f"runs.{end}") for end in ("md", "tex"))
+    assert "(generated images)" in figures(out)["pmi"]().get_suptitle()
 
 
 def test_released_and_later_results_share_a_cell(report, out):
@@ -406,7 +406,7 @@ def test_the_stream_plot_shows_each_shift_the_seeds_and_the_guard(camera, out):
     axes, strip = figure.axes
     assert [text.get_text() for text in figure.legends[0].texts] == list(RIGHT)
     names = [text.get_text() for text in axes.child_axes[0].get_xticklabels()]
-    assert names == ["clean", "generated fog", "clean"]
+    assert names == ["clean", "fog", "clean"] and "generated" in figure.get_suptitle()
     for line, right in zip(axes.lines, RIGHT.values(), strict=True):
         assert line.get_ydata() == pytest.approx(np.repeat(right, 100) + 1, abs=6)
     bands = figures(out, 400)["stream"]().axes[0].collections  # each window is a whole domain
@@ -416,6 +416,7 @@ def test_the_stream_plot_shows_each_shift_the_seeds_and_the_guard(camera, out):
         assert np.ptp(corners[corners[:, 0] == 150, 1]) == pytest.approx(2 * 2**0.5)
     spans = [p.get_extents().intervalx.tolist() for c in strip.collections for p in c.get_paths()]
     assert spans == [[125, 200], [200, 215]] * 2
+    assert [text.get_text() for text in strip.texts] == ["source", "adapted", "source", "Guarded"]
 
 
 def test_the_timeline_tells_waiting_from_predicting(camera, out):
@@ -436,6 +437,9 @@ def test_accuracy_against_adaptation_time_has_a_panel_for_each_model(camera, out
     scores = [100 * np.mean([hits("Plain", n, 0)[k:] for n in range(3)]) for k in (10, 40)]
     assert plain.get_label() == "Plain" and plain.get_xdata() == pytest.approx([1, 4])
     assert plain.get_ydata() == pytest.approx(scores)
+    level = 100 * np.mean([hits("Source", n, 0)[k:].mean() for n in range(3) for k in (10, 40)])
+    assert [text.get_text() for text in figure.axes[1].texts] == [f"unadapted: {level:.1f}"]
+    assert not figures(out)["adapt_first"]().axes[0].texts  # there, the source is a line
 
 
 def test_only_the_named_plots_are_drawn(camera, report, out):

@@ -60,7 +60,7 @@ def main(args: argparse.Namespace) -> int:
     except ImportError as error:
         raise ImportError(f'no plots ({error}): pip install ".[plots]"') from None
     drawings = [
-        (f"{stems[name]}-{slug(title)}", title.split()[-1], draw)
+        (f"{stems[name]}-{slug(title)}", slug(title.split()[-1]), draw)
         for name, cells in presets.items()
         for title, draw in plots.choose(cells, args.window)
     ]

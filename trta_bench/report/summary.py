@@ -247,11 +247,11 @@ def arrange(found: list[Values]) -> list[Cell]:
         rows = group(same, lambda cell: cell.entry["row"])
         for cell in same:
             cell.source = sources.get(task(cell)) if cell.adapts else None
-            for name in names:
-                if (
-                    name in rows and name != cell.entry["row"] and cell.adapts
-                ):  # the nearest of them
-                    cell.rivals[name] = min(rows[name], key=lambda c: len(differing([c, cell])))
+            cell.rivals = {  # of a row that ran with several settings, the most alike
+                name: min(rows[name], key=lambda other: len(differing([other, cell])))
+                for name in names
+                if cell.adapts and name in rows and name != cell.entry["row"]
+            }
     return sorted(cells, key=lambda c: (c.entry["position"], c.adapts, c.row, c.column))
 
 
@@ -276,11 +276,15 @@ def label(cell: Cell, keys: Iterable[str]) -> str:
     return re.sub(r"((?:md5|sha256):\w{8})\w+", r"\1", describe(values))
 
 
-def heading(cells: list[Cell]) -> str:
-    """The name of these cells' column, which must not pass generated images off as a benchmark."""
-    name = cells[0].column
+def heading(name: str, cells: list[Cell]) -> str:
+    """A name for these cells that does not pass generated images off as a benchmark's."""
     unsaid = any(cell.generated for cell in cells) and "generated" not in name.lower()
-    return f"{name} (generated)" if name and unsaid else name
+    return f"{name} (generated images)".strip() if unsaid else name
+
+
+def caption(title: str, cells: list[Cell]) -> str:
+    column = cells[0].column if len(by_column(cells)) == 1 else ""
+    return heading(f"{title}: {column}" if column else title, cells)
 
 
 def by_column(cells: list[Cell]) -> dict[str, list[Cell]]:

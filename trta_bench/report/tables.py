@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..results import as_text
 from ..values import describe, join
-from .summary import UNADAPTED, Cell, by_column, group, heading
+from .summary import UNADAPTED, Cell, by_column, caption, group, heading
 
 BELOW, INFERRED, MISPRINT = "†", "‡", "§"
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -30,14 +30,13 @@ def build(cells: list[Cell]) -> list[Table]:
     rivals = compared_with(cells)
     tables = [Table(metric, overview(cells, rivals))] if len(columns) > 1 else []
     for column in columns.values():
-        where = f": {name}" if (name := heading(column)) else ""
         domains = list(dict.fromkeys(domain for cell in column for domain in cell.domains))
-        tables.append(Table(metric + where, detail(column, domains, rivals)))
+        tables.append(Table(caption(metric, column), detail(column, domains, rivals)))
         for rival in rivals if len(domains) > 1 else []:
             lines = [[c.row, *(gain(c, rival, d) for d in [*domains, None])] for c in column]
             if lines := [line for line in lines if any(line[1:])]:
-                caption = f"Gain over {rival or 'the unadapted model'} (points){where}"
-                tables.append(Table(caption, [["Method", *domains, "Mean"], *lines]))
+                title = caption(f"Gain over {rival or 'the unadapted model'} (points)", column)
+                tables.append(Table(title, [["Method", *domains, "Mean"], *lines]))
     return tables
 
 
@@ -59,7 +58,7 @@ def beside(cell: Cell, rivals: list[str]) -> list[tuple[str, str]]:
 def overview(cells: list[Cell], rivals: list[str]) -> list[list[str]]:
     """Many columns with few rows are turned on their side."""
     rows = list(group(cells, lambda cell: cell.row).items())
-    columns = [(heading(column), column) for column in by_column(cells).values()]
+    columns = [(heading(name, same), same) for name, same in by_column(cells).items()]
     turned = len(columns) > max(len(rows), 4)
     down, across = (columns, rows) if turned else (rows, columns)
     headers = [header for header, _ in beside(cells[0], rivals)]
@@ -221,22 +220,17 @@ def spreadsheet(cells: list[Cell]) -> str:
 
     for cell in cells:
         for domain in [None, *cell.domains]:
-            above = cell.gain(domain)
-            writer.writerow(
-                [as_text(t) for t in (cell.row, cell.column, domain or "", cell.entry["metric"])]
-                + [len(cell.results)]
-                + numbers(*cell.score(domain), cell.paper(domain), excess(cell, domain))
-                + [
-                    "" if above is None else int(above < 0),
-                    delay(cell),
-                    f"{cell.updates(domain):g}",
-                ]
-                + numbers(
-                    None if domain else cell.update_milliseconds(), cell.served_adapted(domain)
-                )
-                + [int(cell.generated)]
-                + numbers(
-                    *(n for rival in rivals for n in cell.over(rival, domain) or (None, None))
-                )
-            )
+            above, each = cell.gain(domain), None if domain else cell.update_milliseconds()
+            line = [
+                *map(as_text, (cell.row, cell.column, domain or "", cell.entry["metric"])),
+                len(cell.results),
+                *numbers(*cell.score(domain), cell.paper(domain), excess(cell, domain)),
+                "" if above is None else int(above < 0),
+                delay(cell),
+                f"{cell.updates(domain):g}",
+                *numbers(each, cell.served_adapted(domain)),
+                int(cell.generated),
+                *numbers(*(n for r in rivals for n in cell.over(r, domain) or (None, None))),
+            ]
+            writer.writerow(line)
     return text.getvalue()

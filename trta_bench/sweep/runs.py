@@ -101,7 +101,7 @@ def expand(
         }
         planned.append((flags, entry, asked))
     return [
-        Run(Settings(**flags | {"seed": seed}), entry | {"request": asked | {"seed": seed}})
+        Run(Settings.from_dict(flags | {"seed": seed}), entry | {"request": asked | {"seed": seed}})
         for seed in dict.fromkeys(seeds)  # outermost, so that an unfinished sweep has a whole table
         for flags, entry, asked in planned
     ]
@@ -148,7 +148,7 @@ def aim(given: Values, preset: Preset, cells: Cells) -> Cells:
         if len(bases) > 1 and not only_cifar:
             raise ValueError("--base-weights fits one model: choose it with --rows or --columns")
 
-    aimed = {place: given | {"set": {}} for place in cells}
+    aimed: Cells = {place: given | {"set": {}} for place in cells}
     for place, cell in cells.items():
         if only_cifar and not needs_weights(cell):
             del aimed[place]["base_weights"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,35 +11,52 @@ from matplotlib.figure import Figure
 from ... import paired
 from ...values import Values
 from ..summary import Cell
-from .style import BLUE, RED, finish, styles
+from .style import BLUE, RED, band, finish, styles
 
 POINTS = 200  # of a line, in each domain
+ASIDES = re.compile(r"^generated | \((\d+|generated .*)\)")  # the title says what is generated
 
 
 def stream(cells: list[Cell], window: int | None = None) -> Figure:
     """Accuracy over a moving window, and below it when each guard served the adapted model."""
     window = window or max(int(np.median(np.diff(edges(cells[0])))) // 2, 1)
     guarded = [cell for cell in cells if cell.served_adapted() is not None]
-    strip = 0.22 * len(guarded)
-    figure = Figure((9, max(3.4, 0.8 + 0.2 * min(len(cells), 22)) + strip))
+    strip = 0.24 * len(guarded)
+    figure = Figure((8, max(3.4, 0.8 + 0.2 * min(len(cells), 22)) + strip))
     heights = [2.6, strip] if guarded else [1]
     grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     handles = draw(grid[0], cells, lambda domain, x: moving(domain, window)[x - 1])
     grid[0].set(ylabel="accuracy (%)", ylim=(0, min(grid[0].get_ylim()[1], 101)))
-    colors = {cell: style["color"] for cell, style in zip(cells, styles(cells), strict=True)}
-    for y, cell in enumerate(guarded):
-        look = {"color": colors[cell], "lw": 0, "alpha": 1 / len(cell.results)}
-        for result in cell.results:
-            for start, domain in zip(edges(cell), result["domains"], strict=False):
-                spans = [(start + first, end - first) for first, end in domain["adapted_spans"]]
-                grid[1].broken_barh(spans, (y - 0.35, 0.7), **look)
-        grid[1].text(1.01, y, f"{cell.row} serves adapted", va="center", color=colors[cell],
-                     transform=grid[1].get_yaxis_transform(), in_layout=False)  # fmt: skip
+    for cell, handle in zip(cells, handles, strict=True):
+        if cell in guarded:
+            served(grid[1], guarded.index(cell), cell, handle.get_color())
     if guarded:
+        grid[0].tick_params(bottom=False)
         grid[1].set(yticks=[], ylim=(len(guarded) - 0.5, -0.5))
-        grid[1].spines["left"].set_visible(False)
+        grid[1].set_ylabel("served", rotation=0, ha="right", va="center")
+        grid[1].spines[:].set_visible(False)
     grid[-1].set(xlabel=f"images seen (moving window of {window:,})")
     return finish(figure, "Accuracy along the stream", cells, handles)
+
+
+def served(axes: Any, y: int, cell: Cell, color: str) -> None:
+    """One guard's lane, darker where more seeds served the adapted model. Words follow most."""
+    bounds, seeds = edges(cell), len(cell.results)
+    share = np.zeros(bounds[-1])
+    axes.barh(y, bounds[-1], 0.9, color=color, alpha=0.12, lw=0)
+    for result in cell.results:
+        for start, domain in zip(bounds, result["domains"], strict=False):
+            spans = [(start + first, end - first) for first, end in domain["adapted_spans"]]
+            axes.broken_barh(spans, (y - 0.45, 0.9), color=color, alpha=0.7 / seeds, lw=0)
+            for first, length in spans:
+                share[first : first + length] += 1 / seeds
+    adapted = share > 0.5
+    for first, end in pairwise([0, *np.diff(adapted).nonzero()[0] + 1, len(share)]):
+        if end - first > len(share) / 10:
+            word = "adapted" if adapted[first] else "source"
+            axes.text((first + end) / 2, y, word, ha="center", va="center_baseline")
+    place = axes.get_yaxis_transform()
+    axes.text(1.02, y, cell.row, va="center_baseline", transform=place, in_layout=False)
 
 
 def moving(domain: Values, window: int) -> np.ndarray:
@@ -68,7 +86,7 @@ def pmi(cells: list[Cell]) -> Figure:
         curve = domain["curve"]
         return np.interp(x, curve["images"], np.array(curve["pmi"], float), left=np.nan)
 
-    figure = Figure((9, max(3.4, 0.8 + 0.2 * min(len(cells), 22))))
+    figure = Figure((8, max(3.4, 0.8 + 0.2 * min(len(cells), 22))))
     axes = figure.subplots()
     handles = draw(axes, cells, so_far)
     axes.set(xlabel="images seen", ylabel="PMI so far in the domain (nats)")
@@ -86,16 +104,13 @@ def draw(axes: Any, cells: list[Cell], measure: Callable[[Values, np.ndarray], A
         mean, layer = y.mean(0), 2 if cell.adapts else 3  # a guard may serve the source itself
         handles += axes.plot(x, mean, label=cell.row, lw=1.8, zorder=layer, **style)
         if len(y) > 1:
-            spread = y.std(0, ddof=1)
-            axes.fill_between(
-                x, mean - spread, mean + spread, color=style["color"], alpha=0.15, lw=0
-            )
+            band(axes, x, mean, y.std(0, ddof=1), style["color"])
     bounds = edges(cells[0])
     for start, end in zip(bounds[1::2], bounds[2::2], strict=False):
         axes.axvspan(start, end, color="0.94", lw=0, zorder=0)
     top = axes.secondary_xaxis("top")
-    names = [re.sub(r" \(\d+\)$", "", name) for name in cells[0].domains]  # "clean (2)"
-    slant = {"rotation": 35, "ha": "left"} if len(names) * max(map(len, names)) > 90 else {}
+    names = [ASIDES.sub("", name) for name in cells[0].domains]
+    slant = {"rotation": 35, "ha": "left"} if len(names) * max(map(len, names)) > 75 else {}
     top.set_ticks((bounds[1:] + bounds[:-1]) / 2, names, **slant)
     top.tick_params(length=0)
     top.spines["top"].set_visible(False)
@@ -116,10 +131,11 @@ def timeline(cells: list[Cell]) -> Figure:
         arrivals, answers = np.reshape(lane["predictions"], (-1, 2)).T
         # Of a released result we know only that a batch waited for the one before it.
         starts = np.array(lane.get("starts", np.maximum(arrivals, [0, *answers[:-1]])))
-        for name, offset, color, (first, end) in [
-            ("a batch waits", -0.39, "0.7", (arrivals, starts)),
-            ("predicting", -0.13, BLUE, (starts, answers)),
-            ("updating", 0.13, RED, np.reshape(lane["updates"], (-1, 2)).T),
+        begun, ended = np.reshape(lane["updates"], (-1, 2)).T
+        for name, offset, color, first, end in [
+            ("a batch waits", -0.39, "0.7", arrivals, starts),
+            ("predicting", -0.13, BLUE, starts, answers),
+            ("updating", 0.13, RED, begun, ended),
         ]:
             spans = list(zip(first, end - first, strict=True))
             look: Any = {"color": color, "edgecolor": "white", "lw": 0.4, "label": name}

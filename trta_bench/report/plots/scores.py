@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ...values import without
 from ..summary import Cell, by_column, differing, group, label, task
-from .style import finish, panels, styles
+from .style import band, finish, panels, styles
 
 MARKERS = "osD^vP*"
 AXES = {
@@ -34,12 +34,17 @@ def curves(axes: Any, lines: list[list[Cell]], key: str, place: Any, looks: Any)
         suffix = label(line[0], [other for other in differing(firsts[row]) if other != key])
         mean, spread = np.array([cell.score() for cell in line], float).T
         handles += axes.plot(x, mean, label=f"{row} ({suffix})" if suffix else row, **look)
-        axes.fill_between(x, mean - spread, mean + spread, color=look["color"], alpha=0.15, lw=0)
-    sources = {cell.source.score()[0] for line in lines for cell in line if cell.source}
-    if len(sources) == 1:
-        level: Any = sources.pop()
+        band(axes, x, mean, spread, look["color"])
+    sources = {cell.source for line in lines for cell in line if cell.source}
+    drawn = not all(line[0].adapts for line in lines)
+    if len({task(source, "adapt_first") for source in sources}) == 1 and not drawn:
+        # With --adapt-first, each point is scored on other images, and so is its source.
+        level = np.array([source.score()[0] for source in sources], float).mean()
         axes.set_ylim(axes.get_ylim())  # a distant level would flatten the curves
-        handles.append(axes.axhline(level, color="black", ls=":", label=f"unadapted: {level:.1f}"))
+        axes.axhline(level, color="black", ls=":")
+        height = np.clip(level, *axes.get_ylim())
+        place = {"xycoords": axes.get_yaxis_transform(), "ha": "right", "va": "bottom"}
+        axes.annotate(f"unadapted: {level:.1f}", (1, height), annotation_clip=False, **place)
     axes.set(ylabel=metric(lines[0]))
     return handles
 
@@ -95,10 +100,7 @@ def gains(cells: list[Cell]) -> Figure:
         values[rows.index(cell.row), columns.index(cell.column)] = cell.gain()
     figure = Figure((4.5 + 0.55 * len(columns), 2.2 + 0.32 * len(rows)))
     axes, reach = figure.subplots(), max(np.nanmax(abs(values)), 1)
-    scale: Any = {"cmap": "RdBu", "vmin": -reach, "vmax": reach}
-    image = axes.imshow(
-        values, aspect="auto", **{"cmap": "Blues"} if np.nanmin(values) > 0 else scale
-    )
+    image = axes.imshow(values, "RdBu", aspect="auto", vmin=-reach, vmax=reach)
     for (y, x), value in np.ndenumerate(values):
         if not math.isnan(value):
             color = "white" if np.mean(image.to_rgba(np.array([value]))[0, :3]) < 0.5 else "black"

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..summary import Cell, by_column, heading
+from ..summary import Cell, caption
 
 STYLE: Any = {
     "text.parse_math": False, "font.size": 9, "axes.titlesize": 10, "legend.frameon": False,
@@ -27,6 +27,10 @@ def styles(cells: list[Cell]) -> list[dict[str, Any]]:
     return chosen
 
 
+def band(axes: Any, x: Any, mean: Any, spread: Any, color: str) -> None:
+    axes.fill_between(x, mean - spread, mean + spread, color=color, alpha=0.15, lw=0)
+
+
 def panels(count: int, width: float, height: float, margin: float) -> tuple[Figure, list[Any]]:
     """Up to three across. `margin` is the width left for a legend, in inches."""
     across, down = min(count, 3), math.ceil(count / 3)
@@ -35,10 +39,7 @@ def panels(count: int, width: float, height: float, margin: float) -> tuple[Figu
 
 
 def finish(figure: Figure, title: str, cells: list[Cell], handles: Any = ()) -> Figure:
-    column = heading(cells) if len(by_column(cells)) == 1 else ""
-    if not column and any(cell.generated for cell in cells):
-        title += " (generated)"
-    figure.suptitle(f"{title}: {column}" if column else title, wrap=True)
+    figure.suptitle(caption(title, cells), wrap=True)
     if named := {handle.get_label(): handle for handle in handles}:
         figure.legend(named.values(), named, loc="outside right center", ncols=1 + len(named) // 22)
     return figure
