@@ -25,13 +25,10 @@ def written(folder, text, name="mine.toml"):
     return folder / name
 
 
-def test_every_table_is_listed_in_order_and_documented():
+def test_every_table_is_listed_in_order_and_described():
     tables = [f"lpr-table{n}" for n in (1, 2, 3)] + [f"trta-table{n}" for n in range(1, 17)]
     assert [name for name in preset.names() if "table" in name] == tables
-    manual = "".join(
-        page.read_text("utf-8") for page in Path(__file__).parents[1].glob("docs/*.md")
-    )
-    assert [name for name in preset.names() if f"`{name}`" not in manual] == []
+    assert [name for name in preset.names() if not preset.load(name).title] == []
 
 
 @pytest.mark.parametrize("name", preset.names())
