@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION
 from torch.utils.data import DataLoader
 
 __all__ = [
@@ -72,19 +72,15 @@ CORRUPTIONS_3D = [
 ORDERS = "57913b6a8c40de2 ad05642e3c1879b e168b93c0a42d75 d46792a58e01b3c 82eb64d735ac190 " \
     "5297136bacd840e"  # fmt: skip
 ORDERS_3D = "46129b5087a3 b796a1358240 925b3a760184 b36097254a81 2064a139758b 8502ab763194"
-# Bit i is set if ImageNet class i is one of the data set's 200.
-IMAGENET_R = int(
-    "10b000a826ba837900000800820808040010800201109020000819410800000000102000200000000006"
-    "0000202022220016088804004804000000080000008811e0c20182285200608222500011e60a0936c488"
+# Hexadecimal: bit i is set if ImageNet class i is one of the data set's 200.
+KEPT = {
+    "imagenet-r": "10b000a826ba837900000800820808040010800201109020000819410800000000102000200000"
+    "0000060000202022220016088804004804000000080000008811e0c20182285200608222500011e60a0936c488"
     "8cf0293b02302a984ca40d80080188880804180f08db001424020a1b4410908080008080a4c02b56",
-    16,
-)
-IMAGENET_A = int(
-    "1d301800b48a827010020812050180404804a08a8090a01c210419612841240100008001200094201004"
-    "000f000c0042c0002008b2062120c80500140001114801406300206052130897200404100a000801c4d8"
+    "imagenet-a": "1d301800b48a827010020812050180404804a08a8090a01c210419612841240100008001200094"
+    "201004000f000c0042c0002008b2062120c80500140001114801406300206052130897200404100a000801c4d8"
     "aefc24888820000040000c00000080000000000000c1801430025a0b460090c0020484a048c2a840",
-    16,
-)
+}
 
 
 class Names(Sequence[str]):
@@ -238,23 +234,20 @@ def load(
     if subset is not None and name in CIFAR:
         raise ValueError(f"{name} has no image files for --subset to list: use --limit")
     root = find_root(name, Path(root).expanduser().absolute())
-    folders = {root.name if name == "folder" else name: root}
-    wanted = corruption_names(name, order, corruptions) if corrupted else list(folders)
     if corrupted:
-        folders = find_corruptions(name, root, [c for c in wanted if c != "clean"], severity)
-        if "clean" in wanted:
-            folders["clean"] = find_clean(name, root)
+        wanted = corruption_names(name, order, corruptions)
+        folders = find_corruptions(name, root, wanted, severity)
+    else:
+        wanted = [root.name if name == "folder" else name]
+        folders = {wanted[0]: root}
     if name in CIFAR:
         return load_cifar(name, root, [(c, folders[c]) for c in wanted], severity)
 
-    mask = {"imagenet-r": IMAGENET_R, "imagenet-a": IMAGENET_A}.get(name)
-    keep = [i for i in range(1000) if mask >> i & 1] if mask else None
+    keep = [i for i in range(1000) if int(KEPT[name], 16) >> i & 1] if name in KEPT else None
     listed = None if subset is None else read_list(subset)
     domains: dict[str, Domain] = {}
     for domain, folder in folders.items():
-        files = list(walk(folder))
-        if name != "folder":
-            files = [file for file in files if re.match(r"[nN]\d{8}/", file)]
+        files = [f for f in walk(folder) if name == "folder" or re.match(r"[nN]\d{8}/", f)]
         if not files:
             layout = "image files" if name == "folder" else "images in folders such as n01443537"
             raise ValueError(f"no {layout} in {folder}, {contents(folder)}: {download(name)}")
@@ -320,7 +313,7 @@ def plan(
         raise ValueError("cross-domain needs two or more domains: name them with --corruption")
     keep_order |= protocol == "continual"
     segments = []
-    names = distinct([domain.name for domain in dataset.domains])
+    names = [domain.name for domain in dataset.domains]
     for number, domain in enumerate(dataset.domains):
         # Keyed by name, so a domain's order is the same alone as among others.
         key = b"" if keep_order else os.fsencode(domain.name)
@@ -336,7 +329,9 @@ def plan(
         index = index[:limit]
         reset = protocol in ("reset", "label-shift", "correlated")
         adapt = protocol != "cross-domain" or number == 0
-        segments.append(Segment(names[number], np.full(len(index), number), index, reset, adapt))
+        turn = names[: number + 1].count(domain.name)
+        name = domain.name if turn == 1 else f"{domain.name} ({turn})"  # clean, fog, clean (2)
+        segments.append(Segment(name, np.full(len(index), number), index, reset, adapt))
     if protocol != "mixed":
         return segments
     # Only the turns are drawn, and each domain keeps its order: video frames stay in sequence.
@@ -347,12 +342,6 @@ def plan(
         index[turns == number] = segment.index
     generated = any(name.startswith("generated ") for name in names)
     return [Segment("generated mixed" if generated else "mixed", turns, index)]
-
-
-def distinct(names: list[str]) -> list[str]:
-    """The names, with repeats numbered: clean, fog, clean (2)."""
-    counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
-    return [name if n == 1 else f"{name} ({n})" for name, n in zip(names, counts, strict=True)]
 
 
 def class_runs(
@@ -459,9 +448,12 @@ def ignore_interrupts(worker: int) -> None:
 def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; use 8 or 16 bits")
+    tiff = getattr(image, "tag_v2", {})
+    bits = tiff.get(BITSPERSAMPLE, [16])[0]
+    if bits > 8 and tiff.get(PLANAR_CONFIGURATION) == 2 and len(image.getbands()) > 1:
+        raise ValueError("Pillow can misread 16-bit colour planes; save it as (H, W, 3)")
     if image.mode.startswith("I"):  # deep grey, which convert() would clip at 255
-        values, tiff = np.asarray(image), getattr(image, "tag_v2", {})
-        bits = tiff.get(BITSPERSAMPLE, [16])[0]
+        values = np.asarray(image)
         if tiff and image.mode == "I":  # signed or 32-bit: an array's type, not a range in use
             if values.min() < 0 or values.max() > 65535:
                 raise ValueError("its pixels lie outside 0 to 65,535; use 8 or 16 bits")
@@ -501,6 +493,11 @@ def find_root(name: str, root: Path) -> Path:
 def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) -> dict[str, Path]:
     """Each wanted corruption's folder of that severity, or its CIFAR file."""
     known = {plain(c): c for c in (CORRUPTIONS_3D if name == "imagenet-3dcc" else CORRUPTIONS)}
+    clean = child(root, "clean.npy" if name in CIFAR else "clean")  # which the user may add
+    if "clean" in wanted and not clean.exists():
+        what = "test set in its usual order" if name in CIFAR else "validation set's class folders"
+        raise ValueError(f"{name} comes without clean images: save or link its {what} as {clean}")
+    shifts = [c for c in wanted if c != "clean"]
     paths = entries(root)  # and, for archives unpacked into a folder each, one level down:
     paths += [q for p in paths if plain(p.name) in [*ARCHIVES, *known] for q in entries(p)]
     found: dict[str, dict[int, Path]] = {}
@@ -511,10 +508,10 @@ def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) ->
             levels = {s: path / str(s) for s in range(1, 6) if os.path.isdir(path / str(s))}
         if levels and plain(path.stem) in known:
             found.setdefault(known[plain(path.stem)], {}).update(levels)
-    if wanted and not found:
-        example = f"{wanted[0]}.npy" if name in CIFAR else f"{wanted[0]}/{severity}"
+    if shifts and not found:
+        example = f"{shifts[0]}.npy" if name in CIFAR else f"{shifts[0]}/{severity}"
         raise ValueError(f"no {example} in {root}, {contents(root)}: {download(name)}")
-    if missing := [c for c in wanted if severity not in found.get(c, {})]:
+    if missing := [c for c in shifts if severity not in found.get(c, {})]:
         have = ", ".join(f"{c} ({' '.join(map(str, sorted(found[c])))})" for c in found)
         tars = [f"{tar}.tar" for tar, names in ARCHIVES.items() if set(names) & set(missing)]
         rest = ", ".join(tars) if name == "imagenet-c" else "the rest"
@@ -522,23 +519,11 @@ def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) ->
             f"{root} lacks severity {severity} of {', '.join(missing)}. It has {have}: choose "
             f"with --corruption and --severity, or download {rest} from {SOURCES[name][0]}"
         )
-    return {c: found[c][severity] for c in wanted}
-
-
-def find_clean(name: str, root: Path) -> Path:
-    """The uncorrupted images, which the archives lack and the user may add."""
-    file = "clean.npy" if name in CIFAR else "clean"
-    if found := [path for path in entries(root) if path.name.lower() == file]:
-        return found[0]
-    remedy = "link ImageNet's validation set, in class folders,"
-    if name in CIFAR:
-        remedy = "save the test set in its usual order, as uint8 (10000, 32, 32, 3),"
-    raise ValueError(f"{name} comes without clean images: {remedy} as {root / file}")
+    return {c: found[c][severity] if c in shifts else clean for c in wanted}
 
 
 def load_cifar(name: str, root: Path, paths: list[tuple[str, Path]], severity: int) -> Dataset:
-    named = (path for path in entries(root) if path.name.lower() == "labels.npy")
-    labels = np.array(map_array(next(named, root / "labels.npy"), name))
+    labels = np.array(map_array(child(root, "labels.npy"), name))
     if name == "cifar100-c" and set(labels.flat) == set(range(10)):
         raise ValueError(f"{root} has 10 classes, like CIFAR-10-C: use --dataset cifar10-c")
     if labels.max(initial=0) >= CIFAR[name]:
@@ -579,13 +564,18 @@ def label_folder(
     if len(names) == 1:
         inner = root / names[0]
         raise ValueError(f"{inner} is the only class folder: use it as --data-root, or {remedy}")
-    if all(map(str.isdecimal, names)) and names != (numbered := sorted(names, key=int)):
-        if [*map(int, numbered)] != [*range(len(names))]:
-            span = f"{numbered[0]} to {numbered[-1]}, not 0 to {len(names) - 1}"
-            raise ValueError(f"the {len(names)} folders of {root} are numbered {span}: {remedy}")
-        message = f"labelling the folders of {root} by number, but ImageFolder puts 10 before 2"
-        warnings.warn(f"{message}: if the model was trained that way, {remedy}", stacklevel=3)
-        names = numbered
+    numbers = [int(found[0]) for name in names if (found := re.search(r"\d+", name))]
+    if len(numbers) == len(names) and numbers != sorted(numbers):  # ImageFolder puts 10 before 2
+        low, high, last = min(numbers), max(numbers), len(names) - 1
+        if by_number := all(map(str.isdecimal, names)):
+            if sorted(numbers) != [*range(len(names))]:
+                span = f"numbered {low} to {high}, not 0 to {last}"
+                raise ValueError(f"the folders of {root} are {span}: {remedy}")
+            names.sort(key=int)
+        if high - low == last:
+            how = "by number, unlike ImageFolder" if by_number else "as text, not by their numbers"
+            message = f"sorting the folders of {root} {how}: if the model was not trained that way"
+            warnings.warn(f"{message}, {remedy}", stacklevel=3)
     return names, label_files(files, names, f"its classes: {remedy}", root)
 
 
@@ -659,6 +649,10 @@ def imagenet_info() -> Any:
 
 def entries(folder: Path) -> list[Path]:
     return [folder / n for n in sorted(os.listdir(folder)) if visible(n)] if folder.is_dir() else []
+
+
+def child(folder: Path, name: str) -> Path:
+    return next((path for path in entries(folder) if path.name.lower() == name), folder / name)
 
 
 def visible(name: str) -> bool:

@@ -381,9 +381,18 @@ def test_folders_named_by_numbers_get_those_labels(tmp_path):
     assert "numbered 1 to 11, not 0 to 10" in refusal("folder", root)
 
 
+@pytest.mark.parametrize("form", ["class{}", "{}_bird"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbers_within_names_keep_imagefolders_order_with_a_warning(tmp_path, form, first):
+    names = [form.format(first + i) for i in range(12)]
+    root = trees.class_folders(tmp_path, names, per_class=1, size=(8, 8))
+    with pytest.warns(UserWarning, match="as text, not by their numbers.*--classes"):
+        assert data.load("folder", root).classes == sorted(names) != names
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("names", [["1", "2", "3"], ["002", "010", "100"]])
-def test_numbers_that_sort_alike_as_text_keep_their_positions(tmp_path, names):
+@pytest.mark.parametrize("names", [["1", "2", "3"], ["002", "010", "100"], ["a320", "b52", "c5"]])
+def test_numbers_that_leave_no_doubt_keep_their_positions(tmp_path, names):
     assert only(trees.class_folders(tmp_path, names, 1, (8, 8))).labels.tolist() == [0, 1, 2]
 
 

@@ -172,7 +172,14 @@ def dangling(path):
     path.symlink_to("absent")
 
 
+def colour_planes(path):
+    """As tifffile saves a uint16 array (3, H, W). Pillow cannot, so the depth is rewritten."""
+    Image.new("RGB", (8, 8)).save(path, "TIFF", tiffinfo={284: 2})
+    path.write_bytes(path.read_bytes().replace(b"\x08\0" * 3, b"\x10\0" * 3))
+
+
 DAMAGE = {
+    "planes": (colour_planes, "16-bit colour planes"),
     "empty": (lambda p: p.write_bytes(b""), "unknown format"),
     "truncated": (lambda p: p.write_bytes(p.read_bytes()[:2000]), "truncated"),
     "dangling": (dangling, "No such file"),
