@@ -149,7 +149,14 @@ def torchscript():
     return file.getvalue()
 
 
+def zipped_again():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("weights/w.pt", saved(W))
+    return file.getvalue()
+
+
 REFUSED = {
+    "a zip of other files": zipped_again(),
     "is empty": b"",
     "is a web page": b"\n<!DOCTYPE html><html>quota exceeded",
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
@@ -164,7 +171,9 @@ REFUSED = {
     "several networks (student, teacher)": {"teacher": W, "student": W},
     "several networks (a, b)": under("a.", W) | under("b.", W),
     "head.weight is unexpected": under("backbone.", W) | {"head.weight": torch.ones(2, 7)},
-    "fc.weight is missing": {key: value for key, value in W.items() if "fc" not in key},
+    "not a backbone": {key: value for key, value in W.items() if "fc" not in key},
+    "FILE.py:FUNCTION for a changed one": {k.replace("fc.", "fc.1."): v for k, v in W.items()},
+    "conv.weight is missing": {key: value for key, value in W.items() if "conv" not in key},
     "fc.weight is (9, 4), not (7, 4)": network(9).state_dict(),
 }
 

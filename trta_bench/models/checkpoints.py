@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
@@ -88,6 +89,8 @@ def unpack(path: Path) -> Any:
             text = str(error)
     if "torchscript" in text.lower():
         raise ValueError(f"{path} is a TorchScript program, which is never run: {SAVE}")
+    if zipfile.is_zipfile(path) and not re.match(rb"(?s).{30}[^\0]*/data\.pkl", start):
+        raise ValueError(f"{path} is a zip of other files, not a checkpoint: unpack it, or {SAVE}")
     if start.startswith(b"PK") and "Unsupported operand" in text:
         raise ValueError(f"{path} has a pickle_protocol that cannot be read safely: {SAVE}")
     if re.search("GLOBAL|Can only|call reduce", text):
@@ -190,10 +193,12 @@ def fit(model: nn.Module, state: State, path: str | Path, name: str) -> None:
         )
     faults += [f"{k} is {tuple(state[k].shape)}, not {tuple(shapes[k])}" for k in resized]
     if faults:
-        raise ValueError(
-            f"{path} does not fit {name}: {faults[0]}, and {len(faults) - 1} more entries differ."
-            " Name its architecture with --base or --ref"
-        )
+        remedy = "Name its architecture with --base or --ref (FILE.py:FUNCTION for a changed one)"
+        last = needed[-1].rpartition(".")[0] if needed else ""
+        if all(f.startswith(f"{last}.") and f.endswith("missing") for f in faults):
+            remedy = "It lacks only the last layer: give a whole classifier, not a backbone"
+        more = f", and {len(faults) - 1} more entries differ" if faults[1:] else ""
+        raise ValueError(f"{path} does not fit {name}: {faults[0]}{more}. {remedy}")
     model.load_state_dict({keys[key]: value for key, value in state.items()}, strict=False)
 
 
