@@ -2,14 +2,15 @@
 
 import re
 import shlex
-import shutil
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 import timm
+import torch
+import trees
 
 from trta_bench import cli, methods
 from trta_bench.settings import Settings, given_flags
@@ -25,9 +26,10 @@ def code(page, language="python"):
 
 @pytest.fixture
 def execute(tmp_path, monkeypatch):
-    """Runs a page's Python in an empty folder, with random weights in place of downloads."""
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False: create(name))
+    """Runs a page's Python in an empty folder, with a tiny random network for each download."""
+    options = {"zero_init_last": False, "channels": (8, 8, 8, 8), "stem_width": 8}
+    tiny = partial(timm.create_model, "test_resnet", **options)
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False: tiny())
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
 
@@ -47,17 +49,26 @@ def test_methods_page(execute):
     assert execute("docs/methods.md")["plugged"].updates == 1
 
 
-def test_the_camera_loop_needs_only_two_pasted_files(tmp_path):
-    for name in ("tent.py", "trta_runner.py"):
-        shutil.copy(ROOT / name, tmp_path)
-    checks = """
-assert runner.updates >= 1 and os.path.dirname(tent.__file__) == os.getcwd()
-assert torch.equal(plain.bn1.bias, method.model.network.bn1.bias) and plain.bn1.bias.any()
-assert resumed.model.network.bn1.bias.any() and plain.bn1.running_mean.any()
-"""
-    script = code("docs/deploy.md").replace("pretrained=True", "zero_init_last=False") + checks
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+def test_running_page(execute):
+    names = execute("docs/running.md")
+    assert names["result"]["updates"] == 2 and len(names["both"]["domains"]) == 2
+
+
+def test_data_page(execute, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    trees.imagenet_c(tmp_path / "datasets", per_class=1)
+    names = execute("docs/data.md")
+    assert names["batch"].images.shape == (3, 3, 224, 224)
+    assert [len(segment) for segment in names["segments"]] == [24, 24]
+
+
+def test_the_camera_loop_needs_only_pasted_files(execute):
+    assert "trta_bench" not in code("docs/deploy.md")
+    names = execute("docs/deploy.md")
+    plain, method, resumed = (names[name] for name in ("plain", "method", "resumed"))
+    assert names["runner"].updates >= 1
+    assert torch.equal(plain.bn1.bias, method.model.network.bn1.bias) and plain.bn1.bias.any()
+    assert resumed.model.network.bn1.bias.any() and plain.bn1.running_mean.any()
 
 
 def test_tutorial(execute, tmp_path):
@@ -73,6 +84,11 @@ def test_tutorial(execute, tmp_path):
     assert dense > medium > sparse and sparse < statistics + 3
     plain, distilled, weighted, uniform = (curve.mean() for curve in names["guided"].values())
     assert plain < distilled < weighted - 5 and abs(weighted - uniform) < 2
+    unadapted, unguarded, guarded = (c.view(4, -1).mean(1) for c in names["served"].values())
+    assert unguarded.max() < 25 and (guarded > unadapted + torch.tensor([-1, 25, 25, -10])).all()
+    clear, foggy = (np.array([a.images[0].get_array() for a in row]) for row in names["rows"])
+    grey = foggy - 0.22 * clear  # what is left has no colour, if the images are the same
+    assert np.median(np.ptp(grey, axis=-1)) < 1e-5
     pictures = re.findall(r"images/(\w+\.png)", (ROOT / "docs/tutorial.md").read_text("utf-8"))
     assert {path.name for path in tmp_path.iterdir()} == set(pictures)
 
