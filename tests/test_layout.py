@@ -1,6 +1,7 @@
 """Imports inside trta_bench point one way, and released import paths lead to today's modules."""
 
 import ast
+import tomllib
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -42,6 +43,14 @@ def test_imports_point_one_way():
         assert {n[1] for n in names if n[0] == "trta_bench"} <= {part, *MAY_IMPORT[part]}, path
         if part in (*LIGHT, "report"):
             assert not {n[0] for n in names} & {"torch", "timm"}, path
+
+
+def test_the_wheel_takes_every_top_level_file():
+    root = Path(__file__).parents[1]
+    project = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))
+    wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
+    taken = {name.lstrip("/") for name in [*wheel["include"], *wheel["force-include"]]}
+    assert {path.name for path in root.glob("*.py")} <= taken
 
 
 @pytest.mark.parametrize(("old", "new"), trta_bench.ALIASES.items())
