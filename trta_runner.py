@@ -98,7 +98,7 @@ class TRTA(AbstractContextManager):
             if self.delay == 0:
                 return self._in_line(x)
             self._take_update(due=bool(self.delay) and self._batches >= self._due)
-            with visiting(self._server_stream, x) as logits, torch.no_grad(), ExitStack() as after:
+            with visiting(self._server_stream) as logits, torch.no_grad(), ExitStack() as after:
                 after.callback(self._idle.set)
                 self._idle.clear()
                 logits.append(self._copies[0](x))
@@ -371,8 +371,9 @@ def streams(device: torch.device) -> list[Any]:
 def lend(method: Any, stream: Any) -> None:
     """An update may free any of the method's tensors while its kernels still read it."""
     owner = method if isinstance(method, nn.Module) else method.model
-    state = tree_flatten([tensors(owner), dict(owner.state_dict())])[0] if stream else []
-    hand(stream, *(t for t in state if getattr(t, "is_cuda", False)))
+    for value in tree_flatten([tensors(owner), dict(owner.state_dict())])[0] if stream else ():
+        if getattr(value, "is_cuda", False):
+            value.record_stream(stream)
 
 
 def hand(stream: Any, *values: Tensor) -> None:
@@ -384,13 +385,15 @@ def hand(stream: Any, *values: Tensor) -> None:
 
 
 @contextmanager
-def visiting(stream: Any, *inputs: Tensor) -> Iterator[list[Tensor]]:
-    """Work on the stream, then hand back what was put in the list."""
+def visiting(stream: Any) -> Iterator[list[Tensor]]:
+    """Work on the stream, after the caller's work so far. Then hand back what is in the list."""
     caller, outputs = stream and torch.cuda.current_stream(stream.device), list[Tensor]()
-    hand(stream, *inputs)
+    hand(stream)
     with torch.cuda.stream(stream) if stream else nullcontext():
-        yield outputs
-        hand(caller, *outputs)
+        try:
+            yield outputs
+        finally:
+            hand(caller, *outputs)
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def test_a_late_adapter_still_reads_its_own_batch(device, delay):
             x = original.clone()
             served.append(runner(x).clone())
             del x
-            for lane in (torch.cuda.current_stream(device), runner._lanes.streams[0]):
+            for lane in (torch.cuda.current_stream(device), runner._server_stream):
                 with torch.cuda.stream(lane):  # junk, in whatever memory was just freed
                     [torch.full_like(original, torch.nan) for _ in range(8)]
     assert_replays(runner, served, stream, device)
@@ -73,7 +73,7 @@ def test_an_update_counts_only_once_the_gpu_has_finished_it():
     )
     with TRTA(method) as runner:
         runner(batches("cuda")[0])
-        runner._job.future.result()
+        runner._job.result()
         assert runner.updates == 1 and used[0].query() and used[0] != torch.cuda.current_stream()
 
 

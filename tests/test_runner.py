@@ -375,14 +375,15 @@ def test_compiling_in_place_draws_one_warning(part):
     assert len(caught) == 1
 
 
-def test_a_model_from_torch_compile_is_served_compiled():
+@pytest.mark.parametrize("priority", ["shared", "server"])
+def test_a_model_from_torch_compile_is_served_compiled(priority):
     threads, plain, twin = [], tiny_tent(), tiny_tent()
 
     def backend(graph, _):
         return lambda *inputs: threads.append(threading.current_thread()) or graph(*inputs)
 
     method = tent.Tent(torch.compile(plain.model, backend=backend), plain.optimizer)
-    with TRTA(method, delay=1) as runner:
+    with TRTA(method, 1, priority) as runner:
         for x in torch.rand(3, 2, 4):
             assert_close(runner(x), twin(x))
     assert threads.count(threading.current_thread()) == 3
