@@ -22,6 +22,12 @@ def labelled_source(size=fixture.SIZE):
     return [(batch, torch.arange(4)) for batch in images]
 
 
+def shallow_vit():
+    model = fixture.vit(0)
+    model.blocks = model.blocks[:2]
+    return model
+
+
 def build_bn_adapt(model=None):
     model = fixture.resnet(0) if model is None else model
     return bn_adapt.BNAdapt(bn_adapt.configure_model(model))
@@ -63,7 +69,7 @@ def build_t3a(model=None, **options):
 
 
 def build_foa(model=None, **options):
-    model = foa.configure_model(fixture.vit(0) if model is None else model)
+    model = foa.configure_model(shallow_vit() if model is None else model)
     source = labelled_source(model.patch_embed.img_size[0])
     return foa.FOA(model, source, **{"candidates": 3} | options)
 

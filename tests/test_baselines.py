@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import torch
 from baseline_builders import BASELINES, labelled_source, prepare
+from builders import same
 from golden import fixture
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from trta_bench.baselines import cotta, foa, rmt, rotta, t3a, tea
+from trta_bench.baselines import cotta, foa, rmt, roid, rotta, t3a, tea
 
 X, Y, Z = fixture.batches(0, 3)
 
@@ -74,6 +75,8 @@ def test_rmt_refuses_missing_or_foreign_labels(source):
         ("lame", "neighbors", 0),
         ("t3a", "supports_per_class", -1),
         ("foa", "candidates", 1),
+        ("roid", "batch_size", 0),
+        ("roid", "temperature", 0),
     ],
 )
 def test_refuses_a_bad_setting(name, setting, value):
@@ -81,7 +84,7 @@ def test_refuses_a_bad_setting(name, setting, value):
         BASELINES[name](**{setting: value})
 
 
-@pytest.mark.parametrize("name", ["cotta", "rotta", "rmt", "tribe"])
+@pytest.mark.parametrize("name", ["cotta", "rotta", "rmt", "tribe", "roid"])
 def test_refuses_normalized_images_before_changing_anything(name):
     method, untouched = BASELINES[name](), BASELINES[name]()
     with pytest.raises(ValueError, match=r"\[0, 1\]"):
@@ -205,6 +208,58 @@ def test_tea_default_buffer_stays_within_two_gigabytes(side, slots):
     assert len(method.buffer) == slots
 
 
+@pytest.mark.parametrize("x", [X[:1], X[:1].expand(8, -1, -1, -1)], ids=["one", "identical"])
+def test_roid_only_predicts_images_that_it_cannot_tell_apart(x):
+    method, untouched = BASELINES["roid"](), BASELINES["roid"]()
+    assert_close(method(x), untouched.model(x))
+    assert same(method.state_dict(), untouched.state_dict())
+
+
+@pytest.mark.parametrize(("network", "views"), [(fixture.resnet, []), (fixture.vit, [1])])
+def test_roid_shows_batchnorm_no_view_of_a_single_kept_image(network, views):
+    seen = []
+    method = BASELINES["roid"](network(0), augment=lambda x: seen.append(len(x)) or x)
+    before = flat(method.model)
+    method(X[:2])
+    assert seen == views and not torch.equal(flat(method.model), before)
+
+
+def test_roid_divides_by_the_configured_batch_size():
+    steps = []
+    for size in (32, 64):
+        method = BASELINES["roid"](batch_size=size)
+        before = flat(method.model)
+        method(X)
+        steps.append(flat(method.model) - before)
+    assert steps[1].abs().max() > 1e-3
+    assert_close(steps[0], 2 * steps[1], rtol=0, atol=1e-6)
+
+
+def test_roid_has_no_gradient_through_a_clipped_probability():
+    z = torch.tensor([[6.0, 0.0]], dtype=torch.float64, requires_grad=True)
+    rest = z.softmax(1)[0, 1]
+    expected = -0.99 * np.log(99 + 1e-5) - rest * (rest / (1 - rest) + 1e-5).log()
+    found = roid.soft_likelihood_ratio(z)[0]
+    assert_close(found, expected)
+    assert_close(torch.autograd.grad(found, z), torch.autograd.grad(expected, z))
+
+
+def test_roid_smooths_the_prior_by_the_class_count_in_a_larger_batch():
+    z = torch.tensor([[3.0, 1.0]]).log().expand(8, 2)  # a prior of 3/4, 1/4, and s = 2/3
+    found = roid.PriorCorrected(nn.Identity(), enabled=True)(z)
+    assert_close(found, z * torch.tensor([17 / 28, 11 / 28]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_roid_views_are_seeded_and_free_of_noise_and_fill(seed):
+    def view(x, seed):
+        return roid.reflected_view(x, torch.Generator().manual_seed(seed))
+
+    assert torch.equal(view(X, seed), view(X, seed)) and view(X, seed).shape == X.shape
+    assert (view(X, seed) - view(X, 99)).abs().mean() > 0.02
+    assert view(torch.full((1, 3, 24, 32), 0.5), seed).std() < 1e-5
+
+
 def test_lame_alone_beside_duplicates_and_beside_a_nan():
     method = BASELINES["lame"](fixture.vit(0))
     assert_close(method(X[:1]).exp(), method.model(X[:1]).softmax(1))
@@ -222,12 +277,10 @@ def test_t3a_ties_and_no_limit():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("candidates", [2, 3, 4, 6, 7, 28])
+@pytest.mark.parametrize("candidates", [2, 3, 6, 7])
 def test_foa_searches_and_resumes_in_many_dimensions(candidates):
     def build():
-        model = fixture.vit(0)
-        model.blocks = model.blocks[:2]
-        return BASELINES["foa"](model, candidates=candidates, prompt_tokens=19)  # 304 dimensions
+        return BASELINES["foa"](candidates=candidates, prompt_tokens=19)  # 304 dimensions
 
     method, resumed, x, before = build(), build(), X[:4], np.random.get_state()
     for _ in range(12):

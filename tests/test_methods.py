@@ -1,11 +1,12 @@
 """The rules that the golden traces do not reach."""
 
+import inspect
 import math
 from copy import deepcopy
 
 import pytest
 import torch
-from builders import HOSTS, host, prepared, same, small_cema, with_reference
+from builders import HOSTS, combined, host, prepared, same, small_cema, with_reference
 from golden import fixture
 from timm.layers import BatchNormAct2d
 from torch import nn
@@ -117,6 +118,23 @@ def test_official_scripts_run_with_positional_arguments():
     assert torch.equal(deepcopy(method)(X), method(X))
 
 
+def test_fishers_are_mean_squared_gradients_on_the_models_own_labels():
+    model, squares = eta.configure_model(fixture.resnet(0)), []
+    for x in BATCHES[:2]:
+        squares.append(gradient(F.cross_entropy(model(x), model(x).argmax(1)), model) ** 2)
+    with torch.inference_mode():
+        found = eta.fishers(model, [BATCHES[0].clone(), (BATCHES[1], "labels are ignored")])
+    assert list(found) == eta.collect_params(model)[1]
+    fisher, source = map(torch.cat, zip(*found.values(), strict=True))
+    assert_close(fisher, sum(squares) / 2)
+    eta.EATA(*prepared(eta, model, 0.1), found)(X)
+    assert torch.equal(source, flat(fixture.resnet(0))) and not torch.equal(source, flat(model))
+    assert torch.equal(found["bn1.bias"][1], fixture.resnet(0).bn1.bias)
+    for batches in ([], [X[:0]], [X * math.nan]):
+        with pytest.raises(ValueError, match="source images"):
+            eta.fishers(model, batches)
+
+
 def test_the_fisher_term_pulls_towards_the_source():
     source = fixture.resnet(0).bn1.bias.detach()
     fishers = {"bn1.bias": [torch.full((8,), 0.5), source - 0.01]}
@@ -222,6 +240,21 @@ def test_a_historical_reference_is_the_base_of_some_updates_ago():
         past.append(flat(method.model))
         assert torch.equal(flat(method.reference), past[updates // 3 * 3])
     assert method.reference.fc.weight is method.model.fc.weight
+
+
+@pytest.mark.parametrize("name", HOSTS)
+@pytest.mark.parametrize("wrapper", [augr.KD, augr.Plugin])
+def test_every_host_takes_a_plug_in(name, wrapper):
+    method, alone = combined(wrapper, name), host(name)
+    assert torch.equal(method(X), alone(X))
+    assert not torch.equal(flat(method.model), flat(alone.model))
+    assert not torch.equal(flat(method.reference.model), flat(fixture.resnet(100)))
+
+
+def test_augr_and_the_plug_in_have_the_same_options():
+    plugged = [*inspect.signature(augr.Plugin).parameters.values()][4:]
+    alone = [*inspect.signature(augr.AUGR.join).parameters.values()][5:]
+    assert [(a.name, a.default) for a in plugged] == [(a.name, a.default) for a in alone] != []
 
 
 def test_a_plug_in_steps_even_if_its_host_selects_nothing():

@@ -182,7 +182,7 @@ def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]
 
 
 def adaptable(layer: nn.Module) -> bool:
-    return isinstance(layer, NORMS) or hasattr(layer, "adapted")
+    return isinstance(layer, NORMS) or isinstance(layer, BATCHNORMS) and hasattr(layer, "adapted")
 
 
 def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
