@@ -6,23 +6,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Released import paths, and where those modules are now.
-ALIASES = {
-    "checkpoints": "models.checkpoints",
-    "resnext": "models.resnext",
-    "corruptions": "run.corruptions",
-    "demo": "run.demo",
-    "evaluate": "run.evaluate",
-    "experiment": "run.experiment",
-    "metrics": "run.metrics",
-    "preset": "sweep.preset",
-    "runs": "sweep.runs",
-    "slurm": "sweep.slurm",
-    "plots": "report.plots",
-    "summary": "report.summary",
-    "tables": "report.tables",
-    "timing": "speed.timing",
+# Released modules, by the folder that holds them now.
+MOVED = {
+    "models": "checkpoints resnext",
+    "run": "corruptions demo evaluate experiment metrics",
+    "sweep": "preset runs slurm",
+    "report": "plots summary tables",
+    "speed": "timing",
 }
+ALIASES = {old: f"{folder}.{old}" for folder, names in MOVED.items() for old in names.split()}
 
 
 class Aliases:

@@ -27,11 +27,9 @@ def main(args: argparse.Namespace) -> int:
     inputs += [str(spec.path) for spec in specs if spec]
     for path in outputs:  # now, rather than after hours of work
         if [*outputs, *(Path(name).resolve() for name in inputs if name)].count(path) > 1:
-            raise ValueError(
-                f"{path} is named twice, and would be overwritten: choose another file"
-            )
+            raise ValueError(f"{path} is named twice, and would be overwritten: choose another")
     from .. import machine  # slow to import
-    from . import evaluate  # slow to import
+    from . import evaluate
 
     machine.keep_freed_memory()
     save = partial(results.write, args.out) if args.out else None

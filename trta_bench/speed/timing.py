@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ DIRECT, OFFICIAL, THREAD, RUNNER = (
 )  # fmt: skip
 GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
 SPARE = 4
+progress = partial(trange, unit="round", leave=False)
 
 
 class Build(NamedTuple):
@@ -59,7 +61,9 @@ def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) 
         steps["+ bfloat16"] = tuned
     with ExitStack() as stack:
         ask = {name: start(stack, settings, build) for name, build in steps.items()}
-        times = [[ask[name](time_update) for name in steps] for _ in progress(rounds, "updates")]
+        times = [
+            [ask[name](time_update) for name in steps] for _ in progress(rounds, desc="updates")
+        ]
     builds = {DIRECT: tuned, OFFICIAL: official, THREAD: tuned, RUNNER: tuned}
     return {
         **record(settings),
@@ -79,7 +83,7 @@ def compare(
             name: start(stack, settings, build, name != DIRECT) for name, build in builds.items()
         }
         alone = start(stack, settings, builds[RUNNER])  # to keep these out of the runner's peak
-        for _ in progress(rounds, "serving"):
+        for _ in progress(rounds, desc="serving"):
             for name in (OFFICIAL, THREAD, RUNNER, DIRECT):
                 unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
             period = 2 * float(np.median(unpaced[DIRECT][-1].latencies))
@@ -143,13 +147,10 @@ def passes(settings: Settings, build: Build, seconds: float) -> dict[str, float]
     return {name: 1000 * float(np.median(found)) for name, found in times.items()}
 
 
-def progress(rounds: int, what: str) -> Any:
-    return trange(rounds, desc=what, unit="round", leave=False)
-
-
 def start(stack: ExitStack, settings: Settings, build: Build, adapts: bool = True) -> Any:
     """A warmed-up process, as a function that calls `work(contender, ...)` there."""
-    pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), die_on_interrupt))
+    quietly = signal.signal, (signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
+    pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), *quietly))
     pool.submit(set_up, settings, build, adapts).result()
     return lambda work, *arguments: pool.submit(on_contender, work, *arguments).result()
 
@@ -169,10 +170,6 @@ class Contender(NamedTuple):
 
 
 contender: Contender
-
-
-def die_on_interrupt() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # without a traceback
 
 
 def on_contender(work: Callable[..., Any], *arguments: Any) -> Any:
