@@ -55,10 +55,11 @@ class Guard(nn.Module):
         return logits
 
     @torch.inference_mode(False)
-    def adapt_only(self, x: Tensor) -> None:
-        """Remember the new scenes in `x`, and make an update if enough have gathered."""
+    def adapt_only(self, x: Tensor) -> bool:
+        """Remember the new scenes in `x`; update if enough have gathered. Did `model` change?"""
         if x.ndim != 4:
             raise ValueError(f"the guard takes images (B, C, H, W), not shape {tuple(x.shape)}")
+        before = self.status
         for frame in x.detach().cpu():
             if self.is_new(frame):
                 self.remember(frame)
@@ -66,6 +67,7 @@ class Guard(nn.Module):
                     self.start_again("the frames have changed in kind")
         if self.unlearned >= NEXT and min(len(self.lessons), len(self.tests)) >= FIRST:
             self.update(x.device)
+        return any(self.status[key] != before[key] for key in ("updates", "fallbacks"))
 
     def update(self, device: torch.device) -> None:
         source, candidate = self.rivals

@@ -9,6 +9,7 @@ import augr
 import cema
 import come
 import eta
+import lens
 import lpr_fim
 import sar
 import tent
@@ -61,6 +62,7 @@ METHODS = {
     **{name: partial(host, name) for name in HOSTS},
     "lpr_fim-released": partial(host, "lpr_fim", variant="released"),
     "eata": eata,
+    "lens": lambda model=None: lens.Lens(model or fixture.resnet(0)),
     "cema": small_cema,
     "cema+augr": lambda model=None: augr.Plugin(small_cema(model)),
     "augr": partial(with_reference, augr, augr.AUGR),

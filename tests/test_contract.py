@@ -60,7 +60,7 @@ def spoiled(value):
 
 
 def test_every_method_is_covered():
-    assert set(ENTRIES) - set(FILES) <= {"source", "lens"}  # Lens has tests of its own
+    assert set(ENTRIES) - set(FILES) == {"source"}
 
 
 @every_method

@@ -92,6 +92,7 @@ METHODS = {
     "cema": Entry("cema.CEMA", **FILTERED),
     "augr": Entry("augr.AUGR"),
     "lpr_fim": Entry("lpr_fim.LPR", cifar=Recipe(ADAM, 1e-3, {"lambda_aug": 3.0})),
+    "lens": Entry("lens.Lens"),
     "bn_adapt": Entry(".baselines.bn_adapt.BNAdapt", learns=False),
     "cotta": Entry(".baselines.cotta.CoTTA", Recipe(NESTEROV, 0.01), COTTA_CIFAR),
     "rotta": Entry(".baselines.rotta.RoTTA", Recipe(ADAM, 1e-3)),
