@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import inspect
 import io
 import math
 import shutil
@@ -19,7 +20,6 @@ from golden import fixture
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from trta_bench import methods
 from trta_runner import TRTA
 
 # test_methods.py joins every host to both plug-ins; here a few pairs stand for the rest.
@@ -27,10 +27,20 @@ SKIPPED = ("tent+augr", "eta+kd", "come+kd", "lpr_fim+kd", "come+augr", "sar+kd"
 ALL = {name: build for name, build in (METHODS | BASELINES).items() if name not in SKIPPED}
 ALL["rotta"] = partial(BASELINES["rotta"], update_every=12)
 STATELESS = ("bn_adapt", "lame")
-ENTRIES = methods.METHODS
-FILES = {name: Path(entry.module.__file__) for name, entry in ENTRIES.items() if name in ALL}
+ROOT = Path(__file__).parents[1]
+FOLDERS = ROOT, ROOT / "trta_bench/baselines"
+FILES = {p.stem: p for folder in FOLDERS for p in sorted(folder.glob("*.py")) if p.stem in ALL}
 BATCHES = [x[:16] for x in fixture.batches(0, 4)]
-every_method = pytest.mark.parametrize("name", ALL)
+PACKAGE = pytest.mark.skipif(sys.version_info < (3, 11), reason="the package needs Python 3.11")
+
+
+def each(names):
+    """FOA needs an extra of the package; the other files need none of it."""
+    cases = [pytest.param(name, marks=PACKAGE if name == "foa" else ()) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+every_method = each(ALL)
 
 
 def state(method):
@@ -59,8 +69,10 @@ def spoiled(value):
     return x
 
 
+@PACKAGE
 def test_every_method_is_covered():
-    assert set(ENTRIES) - set(FILES) == {"source"}
+    offered = importlib.import_module("trta_bench.methods").METHODS
+    assert set(offered) - set(ALL) == {"source"}
 
 
 @every_method
@@ -180,7 +192,7 @@ def test_keeps_the_runners_contract_or_says_why_not(name):
     assert same(method.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize("name", FILES)
+@each(FILES)
 def test_a_file_works_alone(name, tmp_path):
     allowed = {*sys.stdlib_module_names, "torch", "torchvision"}
     for node in ast.walk(ast.parse(FILES[name].read_text(encoding="utf-8"))):
@@ -195,33 +207,34 @@ def test_a_file_works_alone(name, tmp_path):
     spec.loader.exec_module(pasted)
 
     torch.manual_seed(0)
-    entry, x = ENTRIES[name], torch.rand(4, 3, 32, 32)
+    cls = getattr(pasted, type(ALL[name]()).__name__)
+    takes, x = inspect.signature(cls).parameters, torch.rand(4, 3, 32, 32)
     build = partial(torchvision.models.shufflenet_v2_x0_5, num_classes=10)
     if name == "foa":
         build = partial(VisionTransformer, 32, 16, num_classes=10, embed_dim=12, depth=1)
     arguments = [pasted.configure_model(build())]
-    if entry.takes("optimizer"):
+    if "optimizer" in takes:
         sgd = (
             partial(pasted.SAM, base_optimizer=torch.optim.SGD)
             if name == "sar"
             else torch.optim.SGD
         )
         arguments.append(sgd(pasted.collect_params(arguments[0])[0], lr=0.1))
-    arguments += [build()] if entry.takes("reference") else []
-    arguments += [[(x, torch.arange(4))]] if entry.takes("source") else []
+    arguments += [build()] if "reference" in takes else []
+    arguments += [[(x, torch.arange(4))]] if "source" in takes else []
     eager = {
         "e_margin": 9.0, "margin_e0": 9.0, "upload_size": 4, "update_every": 4, "views": 2,
         "warmup_samples": 4, "entropy_fraction": 1.0, "langevin_steps": 1, "teacher_momentum": 0.5,
     }  # fmt: skip
-    options = {key: value for key, value in eager.items() if entry.takes(key)}
-    method = getattr(pasted, entry.cls.__name__)(*arguments, **options)
+    options = {key: value for key, value in eager.items() if key in takes}
+    method = cls(*arguments, **options)
     before = state(method.model)
     assert method(x).shape == (4, 10)
     assert same(state(method.model), before) == (name in STATELESS)
 
 
 def test_repeated_helpers_are_identical():
-    top_level = [name for name in FILES if not ENTRIES[name].baseline]
+    top_level = [name for name, path in FILES.items() if path.parent == ROOT]
     first = {}
     for name, path in FILES.items():
         source = path.read_text(encoding="utf-8")
