@@ -71,6 +71,10 @@ def test_a_broken_call_is_noticed():
 def test_released_names_take_their_arguments(path):
     module = import_module(path)
     for name, arguments in PROMISED["modules"][path].items():
+        if name.startswith("TRTA.") and arguments is None:  # a property, or a plain attribute
+            with module.TRTA(methods.METHODS["tent"]()) as runner:
+                assert hasattr(runner, name.removeprefix("TRTA.")), name
+            continue
         value = reduce(getattr, name.split("."), module)
         if arguments is not None:
             assert not list(broken_calls(arguments, interface.arguments(value))), name
