@@ -371,7 +371,8 @@ def streams(device: torch.device) -> list[Any]:
 def lend(method: Any, stream: Any) -> None:
     """An update may free any of the method's tensors while its kernels still read it."""
     owner = method if isinstance(method, nn.Module) else method.model
-    for value in tree_flatten([tensors(owner), dict(owner.state_dict())])[0] if stream else ():
+    state = stream and [tensors(owner), attributes(method, Tensor), dict(owner.state_dict())]
+    for value in tree_flatten(state)[0]:
         if getattr(value, "is_cuda", False):
             value.record_stream(stream)
 

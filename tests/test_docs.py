@@ -49,6 +49,10 @@ def test_methods_page(execute):
     assert execute("docs/methods.md")["plugged"].updates == 1
 
 
+def test_runner_page(execute):
+    assert execute("docs/runner.md")["runner"].updates >= 1
+
+
 def test_running_page(execute):
     names = execute("docs/running.md")
     assert names["result"]["updates"] == 2 and len(names["both"]["domains"]) == 2

@@ -83,7 +83,7 @@ class Restless(nn.Module):
 
     def reset(self):
         self.model[0].bias.data.zero_()
-        self.register_buffer("total", torch.zeros(1, device="cuda"), persistent=False)
+        self.total = torch.zeros(1, device="cuda")
 
 
 def faults(module, delay=None, adapt_batch=None):
@@ -191,7 +191,7 @@ BUILDERS = METHODS | BASELINES | {"guard": lambda: trta_guard.Guard(host("tent")
 WAITS = {  # for one update, at most
     **{"tent": 2, "come": 2, "eta": 3, "eata": 3, "sar": 5, "lpr_fim": 6, "lpr_fim-released": 2},
     **{"augr": 5, "augr-frozen": 3, "augr-history": 3, "cema": 8, "cema+augr": 8, "guard": 8},
-    **{"bn_adapt": 0, "t3a": 2, "lame": 3, "tea": 5, "foa": 8, "roid": 8},
+    **{"bn_adapt": 0, "t3a": 2, "lame": 3, "tea": 5, "foa": 8, "roid": 8, "lens": 2},
     **{"cotta": 10, "rmt": 10, "tribe": 10, "rotta": 45},  # RoTTA takes 8 steps here
 }
 WAITS |= {f"{name}+{plug}": 2 * WAITS[name] + 3 for name in HOSTS for plug in ("kd", "augr")}
