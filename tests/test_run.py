@@ -144,10 +144,10 @@ def test_streams_like_a_cameras(trta, flags, images, scored, scenes):
 
 
 @pytest.mark.parametrize("mode", ["adapt", "frozen", "history"])
-@pytest.mark.parametrize("method", ["augr", "sar+kd", "come+augr"])
+@pytest.mark.parametrize("method", ["augr", "sar+kd", "come+augr", "lens+augr"])
 def test_reference_modes(trta, method, mode):
     settings = trta("--method", method, "--ref-mode", mode, "--delay", 1)["settings"]
-    assert (settings["ref_lr"] is not None) == (mode == "adapt")
+    assert (settings["ref_lr"] is not None) == (mode == "adapt" and method != "lens+augr")
     assert ("ref" in settings["weights"]) == (mode != "history")
 
 

@@ -20,6 +20,7 @@ def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
 
     monkeypatch.setattr(timing, "start", start)
     monkeypatch.setattr(timing, "GUARD_WARM_UP", 2)
+    monkeypatch.setattr(timing, "TIMED_UPDATES", 1)
     flags = "speed --method tent --base test_resnet --batch-size 2 --rounds 1 --seconds 0.1"
     flags += f" --image-size 16 {guard}"
     with pytest.raises(SystemExit, match="0"):

@@ -3,6 +3,7 @@
 import copy
 import csv
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from PIL import Image
 import tent
 from trta_bench import cli, methods, paired, results
 from trta_bench.run import evaluate
+from trta_bench.run.experiment import prepare
 from trta_bench.settings import Settings
 
-pytestmark = pytest.mark.filterwarnings("ignore:labelling the folders")
+pytestmark = pytest.mark.filterwarnings("ignore:sorting the folders")
 ROOT = Path(__file__).parents[1]
 CLASSES, SIZE = 12, 16
 MODEL = """
@@ -171,6 +173,7 @@ def test_own_files_give_what_the_built_in_names_give(run, home, tmp_path):
     ("flags", "name"),
     [
         ({"method": "tent"}, "w.pt"),
+        ({"method": "lens", "guard": True}, "w.pt"),
         ({"method": "roid", "guard": True}, "w.safetensors"),
     ],
 )
@@ -179,6 +182,30 @@ def test_a_saved_model_keeps_the_gain(run, home, tmp_path, flags, name, own):
     base = {"base": f"{home}/model.py:build", "base_weights": None} if own else {}
     run(files={"save_model": str(tmp_path / name)}, **flags, **base)
     assert run(method="source", **base | {"base_weights": str(tmp_path / name)})["accuracy"] > 70
+
+
+def test_lens_is_saved_with_its_filter_and_can_be_adapted_again(home, tmp_path):
+    def served(method, weights, **flags):
+        usual = {"base": "test_resnet", "image_size": SIZE, "precision": "fp32", "device": "cpu"}
+        usual |= {"dataset": "folder", "data_root": str(home / "dim"), "limit": 48}
+        settings = Settings(method, base_weights=str(weights), **usual, **flags)
+        with ExitStack() as stack:
+            return prepare(settings, stack, exports=True)
+
+    weights = home / "weights.pt"
+    for path in (tmp_path / "once.pt", tmp_path / "twice.safetensors"):
+        adapted = served("lens", weights)
+        ((x, _),), method = adapted.stream, adapted.contender.method
+        for _ in range(3):
+            method(x)
+        adapted.export.save(str(weights := path), x)
+        loaded = served("source", weights).contender.method
+        torch.testing.assert_close(loaded(x), method.model(x), atol=1e-3, rtol=0)
+        assert not torch.allclose(loaded(x), method.model[1](x), atol=1e-2)
+    state = torch.load(tmp_path / "once.pt")
+    torch.save(state | {"trta_filters.0.other": torch.zeros(1)}, tmp_path / "bad.pt")
+    with pytest.raises(ValueError, match="not Lens's"):
+        served("source", tmp_path / "bad.pt")
 
 
 def test_a_model_that_weights_cannot_hold_is_refused_before_the_stream(run, tmp_path):

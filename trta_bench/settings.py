@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any
 
 DATASETS = (
     "demo", "imagenet-c", "imagenet-r", "imagenet-k", "imagenet-a", "imagenet-3dcc", "cifar100-c",
@@ -89,7 +89,7 @@ class Settings:
             raise ValueError("--guard gathers its own frames: leave out --adapt-batch")
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+    def from_dict(cls, values: Mapping[str, Any]) -> "Settings":
         """Settings from a file's table, naming any key that is not a flag."""
         for key in values:
             require_known(key, [setting.name for setting in fields(cls)], "setting")

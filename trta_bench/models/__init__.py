@@ -12,6 +12,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
+import lens
+
 from .. import userfiles
 from . import checkpoints
 from .resnext import ResNeXt29
@@ -30,6 +32,7 @@ PINNED = {
 }
 HUB_FILES = {"vit_base_google": "google/vit-base-patch16-224"}  # in the Transformers layout
 RESNEXT29 = "https://drive.google.com/uc?id=1ocnHbvDdOBLvgNr6K7vEYL08hUdkD1Rv"
+FILTERS = "trta_filters."  # in a file of --save-model, the keys of Lens's filters
 
 
 class Unavailable(OSError):
@@ -117,14 +120,28 @@ def load(name: str, weights: str | None = None, size: int | None = None) -> Any:
             ) from None
     try:
         state = checkpoints.read(weights, statistics=True)
+        filters = {key: state.pop(key) for key in [*state] if key.startswith(FILTERS)}
         count = checkpoints.classes(state, heads(config(name)))
         model = build(name, **sized, **({"num_classes": count} if count else {}))
         checkpoints.fit(model, state, weights, name)
+        put_filters(model, filters, weights)
     except ValueError as error:
         if name == "resnext29":
             raise ValueError(f"{error}. The published weights are at {RESNEXT29}") from None
         raise
     return model
+
+
+def put_filters(model: nn.Module, state: dict[str, Tensor], path: str) -> None:
+    """For `deploy` to run first. They are no layers of the model, so no method trains them."""
+    state = {key.removeprefix(FILTERS): value for key, value in state.items()}
+    count = len({key.partition(".")[0] for key in state})
+    filters = nn.Sequential(*(lens.Filter() for _ in range(count)))
+    try:
+        filters.load_state_dict(state)
+    except RuntimeError:
+        raise ValueError(f"{path} holds a filter that is not Lens's") from None
+    vars(model)["trta_filters"] = filters.requires_grad_(False)
 
 
 def heads(found: dict[str, Any]) -> list[str]:
@@ -164,13 +181,15 @@ def deploy(
         model.register_buffer(f"trta_{key}", value.view(-1, 1, 1), persistent=False)
     model.trta_precision, model.trta_own, model.trta_columns = precision, own, None
     model.trta_layout = torch.contiguous_format if own else layout
+    vars(model).setdefault("trta_filters", nn.Sequential()).to(device)
     model.trta_forward = getattr(model, "trta_forward", model.forward)
     model.forward = MethodType(forward, model)
     return model.to(device) if own else model.to(device, memory_format=layout)
 
 
 def forward(model: Any, x: Tensor) -> Tensor:
-    x = ((x - model.trta_mean) / model.trta_std).contiguous(memory_format=model.trta_layout)
+    x = (model.trta_filters(x) - model.trta_mean) / model.trta_std
+    x = x.contiguous(memory_format=model.trta_layout)
     # The cache of cast weights is common to all threads, and would go stale at a step.
     autocast = partial(torch.autocast, x.device.type, torch.bfloat16, cache_enabled=False)
     with autocast() if model.trta_precision == "bf16" else nullcontext():

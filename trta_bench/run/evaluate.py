@@ -30,7 +30,8 @@ def run(
     with userfiles.blame(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
         torch.manual_seed(settings.seed % 2**64)  # for users' files: ours have their own generators
         experiment = prepare(settings, stack, exports=bool(save_model))
-        stream, rivals = experiment.stream, {}
+        stream = experiment.stream
+        rivals: dict[str, Result] = {}
 
         def keep(scores: Result, meters: list[Meter]) -> None:
             if predictions:

@@ -85,8 +85,8 @@ def prepare(settings: Settings, stack: ExitStack, exports: bool = False) -> Expe
     reuses = stateless and fixed and frozen and not settings.guard  # whose batches seldom recur
     if reuses := reuses and cache.reserve(len(stream), 4 * classes * stream.batch_size):
         remember_logits(loaded["ref"], size, cache)
-    provenance = {"weights": weights} | ({"digests": digests} if digests else {})
-    provenance |= machine.describe(torch.device(settings.device))
+    provenance = {"weights": weights, **machine.describe(torch.device(settings.device))}
+    provenance |= {"digests": digests} if digests else {}
     export = None if plain is None else Export(method, plain)
     return Experiment(
         settings, provenance, stream, contender, rivals, export, generates, not reuses

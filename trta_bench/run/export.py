@@ -9,34 +9,41 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from .. import results
+from .. import models, results
 
 
 class Export:
     """`plain` is a copy of the base from before the method changed it."""
 
-    def __init__(self, method: Any, plain: nn.Module) -> None:
+    def __init__(self, method: Any, plain: Any) -> None:
         self.method, self.plain = method, plain
         self.refusal = ValueError(
             "this method serves more than the base model's weights can hold: leave out --save-model"
         )
-        inside = {id(tensor) for tensor in self.network().state_dict(keep_vars=True).values()}
-        if not inside.issuperset(map(id, method.model.state_dict(keep_vars=True).values())):
-            raise self.refusal
-        if not plain.state_dict().keys() >= self.network().state_dict().keys():
-            raise self.refusal
+        self.take_apart()
 
-    def network(self) -> Any:
-        """The base model, inside whatever the method has put around it."""
-        found = [layer for layer in self.method.model.modules() if hasattr(layer, "trta_forward")]
-        if not found:
+    def take_apart(self) -> tuple[nn.Module, Any, dict[str, Tensor]]:
+        """Lens's filter (else nothing), the base model, and the state of all filters before it."""
+        model = self.method.model
+        network: Any = next((m for m in model.modules() if hasattr(m, "trta_forward")), None)
+        if network is None or not self.plain.state_dict().keys() >= network.state_dict().keys():
             raise self.refusal
-        return found[0]
+        filtered = isinstance(model, nn.Sequential) and model[-1] is network
+        front = nn.Sequential(*list(model)[:-1] if filtered else ())
+        inside = {id(t) for m in (front, network) for t in m.state_dict(keep_vars=True).values()}
+        if not inside.issuperset(map(id, model.state_dict(keep_vars=True).values())):
+            raise self.refusal
+        filters = nn.Sequential(*front, *network.trta_filters).state_dict(prefix=models.FILTERS)
+        try:
+            models.put_filters(self.plain, filters, "")
+        except ValueError:
+            raise self.refusal from None
+        return front, network, filters
 
     @torch.no_grad()
     def save(self, path: str, x: Tensor) -> None:
         """A BatchNorm layer that has no statistics of its own gets those of the images `x`."""
-        network, state = self.network(), self.plain.state_dict()
+        (front, network, filters), state = self.take_apart(), self.plain.state_dict()
         # A frozen weight that was cast to bfloat16 keeps its float32 original.
         state |= {k: v for k, v in network.state_dict().items() if v.dtype == state[k].dtype}
 
@@ -51,13 +58,14 @@ class Export:
             for name, layer in network.named_modules():
                 if isinstance(layer, BatchNorm) and f"{name}.running_mean" in state:
                     hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
-            served = network(x)
+            served = network(front(x))
         self.plain.load_state_dict(state)
+        self.plain.trta_filters.to(x.device)
         if not served.isfinite().all():
             raise ValueError(f"the adapted model's logits are not finite: {path} was not written")
         if not (self.plain(x) - served).norm() <= 0.1 * served.norm():  # room for bfloat16
             raise self.refusal
-        write(path, {key: value.cpu().contiguous().clone() for key, value in state.items()})
+        write(path, {k: v.cpu().contiguous().clone() for k, v in (state | filters).items()})
 
 
 def write(path: str, state: dict[str, Tensor]) -> None:

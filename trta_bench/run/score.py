@@ -61,9 +61,10 @@ def score(
     The default schedule is live. Unless the method `learns`, its calls do not count as updates.
     `on_part` gets the result so far, and the meters with every prediction.
     """
-    parts = stream if isinstance(stream, list) and stream else [stream]
-    parts = parts if isinstance(parts[0], Part) else [Part("stream", stream)]
-    meters, domains = [], []
+    in_parts = isinstance(stream, list) and stream and isinstance(stream[0], Part)
+    parts: Any = stream if in_parts else [Part("stream", stream)]
+    meters: list[Meter] = []
+    domains = []
     with ExitStack() as stack:
         server = Server(method, schedule or Schedule(), learns, on_batch, stack)
         for part in parts:

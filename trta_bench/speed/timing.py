@@ -33,7 +33,7 @@ DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",
 )  # fmt: skip
 GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
-SPARE = 4
+SPARE, TIMED_UPDATES = 4, 20
 progress = partial(trange, unit="round", leave=False)
 
 
@@ -198,12 +198,11 @@ def warmed_up(settings: Settings, build: Build, adapts: bool) -> Contender:
         network, own = models.build(name, size), bool(userfiles.split(name))
         networks.append(models.deploy(network, device, build.precision, layout=layout, own=own))
         models.count_classes(network, name, film[:2])
-    method, times = methods.build(settings, *networks), []
-    made = Contender(method, film, times)
+    made = Contender(method := methods.build(settings, *networks), film, [])
 
     def note(*_: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            times.append(time.perf_counter())
+            made.network_times.append(time.perf_counter())
 
     method.model.register_forward_pre_hook(note)
     method.model.register_forward_hook(note)
@@ -216,8 +215,9 @@ def warmed_up(settings: Settings, build: Build, adapts: bool) -> Contender:
 
 def time_update(contender: Contender) -> float:
     """The median over about a second of updates. A guard may need several calls for one."""
-    method, times, spent = contender.method, [], 0.0
-    while sum(times) < 1 and len(times) < 20:
+    method, spent = contender.method, 0.0
+    times: list[float] = []
+    while sum(times) < 1 and len(times) < TIMED_UPDATES:
         x, earlier, began = contender.batch(), guard_updates(method), time.perf_counter()
         getattr(method, "adapt_only", method)(x)
         machine.synchronize(x.device)
