@@ -2,11 +2,11 @@
 
 Our own method, unpublished. It needs no second network and no learning rate. Noise, blur and fog
 mostly change an image's spectrum, so a small filter before the network can undo part of them, and
-its few gains can be learned from a few batches. The normalization layers are trained with it.
+its 8 gains can be learned from a few batches. The normalization layers are trained with it.
 
-    method = lens.Lens(model)  # prepares the model, in place
+    method = lens.Lens(model)  # prepares the model in place, on its device
     logits = method(x)  # predicts, then adapts; images (B, C, H, W), normalized or not
-    method.model  # the filter, then the network
+    method.model  # the filter, then the network, with fixed statistics
 
 A batch must mix classes, or the loss will spread one class over many. On a camera, use the guard.
 """
@@ -14,118 +14,153 @@ A batch must mix classes, or the loss will spread one class over many. On a came
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
-from warnings import warn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector as flat
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-__all__ = ["Filter", "Lens", "collect_params", "configure_model", "softmax_entropy"]
+__all__ = ["Filter", "Lens"]
 
 FORMAT = 1  # of state_dict()
-NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
-BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+NORMS = (BatchNorm, nn.GroupNorm, nn.LayerNorm)
 SIDE, KNOTS = 7, 4  # the filter's taps; its gains, an octave apart up to 1/2 cycle a pixel
-FIRST_LENGTH, LONGEST = 0.05, 10.0  # of a step, in the parameters
 Loss = Callable[[Tensor], Tensor]
 
 
 class Lens(nn.Module):
-    """The defaults serve every model. In an ablation, 0 turns a part off.
-
-    step: how far an update moves the batch's predictions, as a KL divergence in nats.
-    filter_rate: how far it moves the filter's log gains.
-    spread: the standard deviation that the loss gives the logits.
-    leak: the share of what has been learned that each update forgets.
-    """
+    """The defaults serve every model. The arguments are for ablations, where 0 turns a part off."""
 
     def __init__(
         self,
         model: nn.Module,
-        step: float = 0.02,
-        filter_rate: float = 0.1,
-        spread: float = 1.5,
-        leak: float = 0.05,
+        step: float = 0.02,  # how far an update moves the predictions, as a KL divergence
+        filter_rate: float = 0.1,  # how far it moves the filter's log gains
+        spread: float = 1.5,  # the standard deviation that the loss gives the logits
+        leak: float = 0.03,  # the share of what has been learned that an update forgets
+        memory: float = 0.85,  # the share of BatchNorm's statistics that comes from earlier batches
     ) -> None:
         super().__init__()
-        if not (min(step, filter_rate, spread) >= 0 and 0 <= leak < 1):
-            raise ValueError("step, filter_rate and spread must be at least 0, and leak in [0, 1)")
-        self.step, self.spread, self.leak = step, spread, leak
-        self.params = collect_params(configure_model(model))[0]
-        self.source = flat(self.params).detach().float()
-        self.filter = Filter().to(self.source.device)
-        self.model = nn.Sequential(self.filter, model).eval()
+        if not (min(step, filter_rate, spread, leak, memory) >= 0 and max(leak, memory) < 1):
+            raise ValueError("no argument may be negative, and leak and memory must be under 1")
+        self.step, self.filter_rate, self.spread = step, filter_rate, spread
+        self.leak, self.memory = leak, memory
+        norms: list[Any] = [m for m in model.modules() if isinstance(m, NORMS)]
+        self.params = [p for layer in norms for p in layer.parameters(recurse=False)]
+        if not self.params:
+            raise ValueError("nothing to adapt: use a model with BatchNorm, GroupNorm or LayerNorm")
+        self.batchnorms = [layer for layer in norms if getattr(layer, "track_running_stats", False)]
+        self.filter = Filter().to(self.params[0].device)
+        self.model = nn.Sequential(self.filter, model.requires_grad_(False)).eval()
+        for parameter in self.params:
+            parameter.requires_grad_(True)
+        self.source, self.source_statistics = flat(self.params), flat(self.statistics())
         self.optimizer = torch.optim.Adam([self.filter.gains], filter_rate, betas=(0.5, 0.9))
-        self.direction = torch.zeros_like(self.source)  # a running sum of unit gradients
-        self.length = self.source.new_tensor(FIRST_LENGTH)  # of the last step
+        self.reset()
 
     @torch.inference_mode(False)  # also turns gradients on
     def forward(self, x: Tensor, extra_loss: Loss | None = None) -> Tensor:
         """Logits from before the update. `extra_loss(logits)` is added to the loss."""
-        logits = predict(self.model, x.clone(), maps=False)
-        if len(x) > 1 and usable(logits):  # one image has no PMI
+        if len(x) < 2:  # one image has neither PMI nor statistics
+            return torch.no_grad()(predict)(self.model, x, maps=False)
+        logits, before = self.measure(x.clone())  # autograd cannot save an inference tensor
+        if usable(logits):
             loss = -pmi(per_class(logits), self.spread) + (extra_loss(logits) if extra_loss else 0)
             trained = [self.filter.gains, *self.params]
-            found = torch.autograd.grad(loss, trained, materialize_grads=True)
-            gradient = flat(found[1:]).float()
-            if (gradient.norm().log() + found[0].sum()).isfinite():  # and so not 0 either
-                self.adapt(x, logits.detach(), gradient, found[0])
+            for_gains, *others = torch.autograd.grad(loss, trained, materialize_grads=True)
+            gradient = flat(others) / flat(others).norm()
+            if (gradient.sum() + for_gains.sum()).isfinite():
+                self.descend(x, logits.detach(), gradient, for_gains)
+                self.update_statistics(x, before)
         return logits.detach()
 
     @torch.no_grad()
-    def adapt(self, x: Tensor, logits: Tensor, gradient: Tensor, gains_gradient: Tensor) -> None:
+    def descend(self, x: Tensor, logits: Tensor, gradient: Tensor, for_gains: Tensor) -> None:
         """Try a step of the last length, see how far the predictions move, and rescale it."""
+        self.updates += 1
+        pace = min(max(12 / self.updates, 1 / 3), 1)  # later steps are shorter, or they would drift
         if self.step:
-            self.direction = 0.9 * self.direction + gradient / gradient.norm()
-            start, downhill = flat(self.params).float(), -F.normalize(self.direction, dim=0)
-            self.move_to(start + self.length * downhill)
-            moved = divergence(per_class(logits), per_class(self.model(x).float()))
-            ratio = (self.step / moved.clamp(min=0)).sqrt()  # KL grows with the length squared
-            self.length = (self.length * ratio.nan_to_num(0).clamp(0.01, 4)).clamp(1e-6, LONGEST)
-            self.move_to((start + self.length * downhill).lerp(self.source, self.leak))
-        self.filter.gains.grad = gains_gradient
+            self.direction = 0.9 * self.direction + gradient
+            start, downhill = flat(self.params), -F.normalize(self.direction, dim=0)
+            assign(self.params, start + self.length * downhill)
+            old, new = (per_class(z).log_softmax(1) for z in (logits, self.measure(x)[0]))
+            moved = (old.exp() * (old - new)).sum(1).mean().abs()  # grows with the length squared
+            ratio = (self.step / moved).sqrt().nan_to_num(0).clamp(0.01, 4)
+            self.length = (self.length * ratio).clamp(1e-6, 10)
+            end = start + pace * self.length * downhill
+            assign(self.params, end.lerp(self.source, self.leak))
+        self.filter.gains.grad = for_gains
+        self.optimizer.param_groups[0]["lr"] = pace * self.filter_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.filter.gains.mul_(1 - self.leak)
 
-    def move_to(self, vector: Tensor) -> None:
-        parts = vector.split([p.numel() for p in self.params])
-        for parameter, part in zip(self.params, parts, strict=True):
-            parameter.detach().copy_(part.view_as(parameter))
+    @torch.no_grad()
+    def update_statistics(self, x: Tensor, before: Tensor) -> None:
+        """Averaged statistics would lag behind the steps. So average only how far this batch's lay
+        from the served ones before the step, and add that to this batch's after it."""
+        if self.batchnorms:
+            served, after = flat(self.statistics()), self.measure(x)[1]
+            (mean, var), (mean0, var0), (mean1, var1) = (
+                (s[: len(s) // 2], s[len(s) // 2 :] + 1e-8) for s in (served, before, after)
+            )
+            share = min(self.memory, 1 - 1 / self.updates)
+            noise = 1.5 / len(x) ** 0.5  # a wider gap than this is a new shift
+            shift = ((mean - mean0) / var0.sqrt()).clamp(-noise, noise) * var1.sqrt()
+            scale = (var / var0).log().clamp(-2 * noise, 2 * noise)
+            new = torch.cat([mean1 + share * shift, var1 * (share * scale).exp()])
+            assign(self.statistics(), new.where(new.isfinite(), served))
+
+    def measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits under the batch's own BatchNorm statistics, and those statistics."""
+        names = "running_mean", "running_var", "num_batches_tracked", "momentum", "training"
+        kept = [(m, name, getattr(m, name)) for m in self.batchnorms for name in names]
+        try:
+            for m in self.batchnorms:
+                m.running_mean, m.running_var = m.running_mean.clone(), m.running_var.clone()
+                m.num_batches_tracked, m.momentum, m.training = None, 1.0, True
+            return predict(self.model, x, maps=False), flat(self.statistics())
+        finally:
+            for layer, name, value in kept:
+                setattr(layer, name, value)
+
+    def statistics(self) -> list[Tensor]:
+        return [m.running_mean for m in self.batchnorms] + [m.running_var for m in self.batchnorms]
 
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget everything that was learned."""
-        self.move_to(self.source)
+        assign(self.params, self.source)
+        assign(self.statistics(), self.source_statistics)
         self.filter.gains.detach().zero_()
         self.optimizer.state.clear()
-        self.direction = torch.zeros_like(self.source)
-        self.length = self.source.new_tensor(FIRST_LENGTH)
+        self.optimizer.param_groups[0]["lr"] = self.filter_rate
+        self.direction = torch.zeros_like(self.source)  # a fading sum of unit gradients
+        self.updates, self.length = 0, self.source.new_full((), 0.05)
 
     def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
     def get_extra_state(self) -> dict[str, Any]:
-        step = {"direction": self.direction, "length": self.length}
+        step = {"updates": self.updates, "direction": self.direction, "length": self.length}
         return {"format": FORMAT, "optimizer": self.optimizer.state_dict(), **step}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        state = checked(state)
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict((state := checked(state))["optimizer"])
         self.direction, self.length = (state[k].to(self.source) for k in ("direction", "length"))
+        self.updates = state["updates"]
 
 
 class Filter(nn.Module):
-    """Scales each band of frequencies, alike in every channel. It keeps each channel's mean."""
+    """Scales each band of frequencies, in grey and in colour. It keeps each channel's mean."""
 
     bands: Tensor
     waves: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.gains = nn.Parameter(torch.zeros(KNOTS))  # logarithms, from fine detail to coarse
+        self.gains = nn.Parameter(torch.zeros(2, KNOTS))  # logs; grey, colour; fine to coarse
         taps = torch.cartesian_prod(*[torch.arange(SIDE) - SIDE // 2.0] * 2)  # (SIDE², 2)
         octave = -((taps / SIDE).norm(dim=1).clamp(2**-KNOTS, 0.5).log2() + 1)
         bands = (1 - (octave[:, None] - torch.arange(KNOTS)).abs()).relu()  # linear between knots
@@ -136,11 +171,14 @@ class Filter(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4:
             raise ValueError(f"Lens takes images (B, C, H, W), not shape {tuple(x.shape)}")
-        change = (self.bands * self.gains).sum(1).exp() - 1  # so that gains of 0 leave x exact
-        kernel = (self.waves * change).sum(1).view(SIDE, SIDE).to(x.dtype)
+        change = (self.bands * self.gains[:, None]).sum(2).exp() - 1  # gains of 0 leave x exact
+        kernels = (self.waves * change[:, None]).sum(2).view(2, 1, SIDE, SIDE).to(x.dtype)
         detail = F.pad(x - x.mean((2, 3), keepdim=True), [SIDE // 2] * 4, "replicate")
-        detail = detail.contiguous(memory_format=torch.channels_last)  # a CPU's fast path
-        return x + F.conv2d(detail, kernel.expand(x.shape[1], 1, -1, -1), groups=x.shape[1])
+        grey = detail.mean(1, keepdim=True)
+        parts = torch.cat([grey, detail - grey], 1).contiguous(memory_format=torch.channels_last)
+        weight = torch.cat([kernels[:1], *[kernels[1:]] * x.shape[1]])
+        added = F.conv2d(parts, weight, groups=len(weight))
+        return x + added[:, :1] + added[:, 1:]
 
 
 def pmi(logits: Tensor, spread: float) -> Tensor:
@@ -150,66 +188,18 @@ def pmi(logits: Tensor, spread: float) -> Tensor:
     return softmax_entropy(z.log_softmax(1).logsumexp(0)[None])[0] - softmax_entropy(z).mean()
 
 
-def divergence(old: Tensor, new: Tensor) -> Tensor:
-    return (old.softmax(1) * (old.log_softmax(1) - new.log_softmax(1))).sum(1).mean()
+def flat(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([t.detach().flatten().float() for t in tensors] or [torch.empty(0)])
+
+
+def assign(tensors: list[Tensor], vector: Tensor) -> None:
+    for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
+        tensor.detach().copy_(part.view_as(tensor))
 
 
 def softmax_entropy(logits: Tensor) -> Tensor:
     """Entropy of each prediction, in nats: (B, C) -> (B,)."""
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
-
-
-def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
-    """In place: train normalization layers only, on test-batch statistics, with dropout off."""
-    if all_batchnorm is None and not any(isinstance(layer, NORMS) for layer in model.modules()):
-        all_batchnorm = True  # the model has nothing else to adapt
-    for layer in choose_batchnorms(model, all_batchnorm):
-        layer.adapted = True
-        if layer.track_running_stats:
-            layer.register_buffer("source_mean", layer.running_mean, persistent=False)
-            layer.register_buffer("source_var", layer.running_var, persistent=False)
-            del layer.running_mean, layer.running_var  # from here on they are plain attributes
-            layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
-            layer.register_forward_pre_hook(choose_statistics)
-    model.eval().requires_grad_(False)
-    for layer in filter(adaptable, model.modules()):
-        layer.requires_grad_(True)
-    return model
-
-
-def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
-    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
-    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
-    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
-    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
-    if left and all_batchnorm is None:
-        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
-        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
-    return chosen
-
-
-def adaptable(layer: nn.Module) -> bool:
-    return isinstance(layer, NORMS) or isinstance(layer, BATCHNORMS) and hasattr(layer, "adapted")
-
-
-def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
-    """Use the batch's statistics (None), unless one value per channel leaves it without any."""
-    alone = inputs[0].numel() == layer.num_features
-    layer.running_mean = layer.source_mean if alone else None
-    layer.running_var = layer.source_var if alone else None
-
-
-def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
-    """The scales and shifts of the normalization layers, and their names."""
-    found = {
-        name: parameter
-        for prefix, layer in model.named_modules()
-        if adaptable(layer)
-        for name, parameter in layer.named_parameters(prefix, recurse=False)
-    }
-    if not found:
-        raise ValueError("nothing to adapt: use a model with BatchNorm, GroupNorm or LayerNorm")
-    return list(found.values()), list(found)
 
 
 def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:

@@ -212,7 +212,7 @@ def test_a_file_works_alone(name, tmp_path):
     build = partial(torchvision.models.shufflenet_v2_x0_5, num_classes=10)
     if name == "foa":
         build = partial(VisionTransformer, 32, 16, num_classes=10, embed_dim=12, depth=1)
-    arguments = [pasted.configure_model(build())]
+    arguments = [build() if name == "lens" else pasted.configure_model(build())]
     if "optimizer" in takes:
         sgd = (
             partial(pasted.SAM, base_optimizer=torch.optim.SGD)
