@@ -31,6 +31,10 @@ Loss = Callable[[Tensor], Tensor]
 class Lens(nn.Module):
     """The defaults serve every model. The arguments are for ablations, where 0 turns a part off."""
 
+    updates: int
+    direction: Tensor  # a fading sum of unit gradients
+    length: Tensor  # of the last step
+
     def __init__(
         self,
         model: nn.Module,
@@ -41,10 +45,10 @@ class Lens(nn.Module):
         memory: float = 0.85,  # the share of BatchNorm's statistics that comes from earlier batches
     ) -> None:
         super().__init__()
-        if not (min(step, filter_rate, spread, leak, memory) >= 0 and max(leak, memory) < 1):
+        given = step, filter_rate, spread, leak, memory
+        if not all(value >= 0 for value in given) or max(leak, memory) >= 1:
             raise ValueError("no argument may be negative, and leak and memory must be under 1")
-        self.step, self.filter_rate, self.spread = step, filter_rate, spread
-        self.leak, self.memory = leak, memory
+        self.step, self.filter_rate, self.spread, self.leak, self.memory = given
         norms: list[Any] = [m for m in model.modules() if isinstance(m, NORMS)]
         self.params = [p for layer in norms for p in layer.parameters(recurse=False)]
         if not self.params:
@@ -135,7 +139,7 @@ class Lens(nn.Module):
         self.filter.gains.detach().zero_()
         self.optimizer.state.clear()
         self.optimizer.param_groups[0]["lr"] = self.filter_rate
-        self.direction = torch.zeros_like(self.source)  # a fading sum of unit gradients
+        self.direction = torch.zeros_like(self.source)
         self.updates, self.length = 0, self.source.new_full((), 0.05)
 
     def train(self, mode: bool = True) -> Any:

@@ -39,6 +39,9 @@ log = logging.getLogger("trta_guard")
 class Guard(nn.Module):
     """Serves what `method` has learned while its `advantage` over the source exceeds `margin`."""
 
+    lessons: list[Scene]  # to learn from
+    tests: list[Scene]  # to judge on
+
     def __init__(self, method: Any, margin: float = 0.09) -> None:
         super().__init__()
         if reason := getattr(method, "inline_only", None):
@@ -103,7 +106,7 @@ class Guard(nn.Module):
         """Reservoir sampling. Runs of 8 go to each sample in turn, to keep near twins together."""
         if self.lessons and frame.shape != (shape := self.lessons[0]["frame"].shape):
             frame = F.interpolate(frame[None].float(), shape[1:], mode="area")[0].to(frame.dtype)
-        scene = {"number": self.count, "frame": frame.clone(), "traits": traits(frame)}
+        scene: Scene = {"number": self.count, "frame": frame.clone(), "traits": traits(frame)}
         self.recent.append(scene["traits"])
         sample = self.tests if self.count // 8 % 2 else self.lessons
         place = len(sample)
@@ -146,8 +149,7 @@ class Guard(nn.Module):
         self.note(scenes=0, advantage=None)
 
     def forget(self) -> None:
-        self.lessons: list[Scene] = []
-        self.tests: list[Scene] = []
+        self.lessons, self.tests = [], []
         self.thumbnails: deque[Tensor] = deque(maxlen=64)
         self.recent: deque[Tensor] = deque(maxlen=RECENT)
         self.count = self.unlearned = 0
