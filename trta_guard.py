@@ -12,6 +12,7 @@ served. When the frames change in kind, as when fog lifts, the guard starts agai
 """
 
 import logging
+import math
 import random
 from collections import deque
 from contextlib import ExitStack
@@ -193,7 +194,9 @@ def advantage(adapted: Tensor, source: Tensor) -> float | None:
     """How much better the adapted model's logits look, in nats; None if they are not finite."""
     (doubt, variety), (old_doubt, old_variety) = entropies(adapted), entropies(source)
     spread = variety - old_variety
-    score = old_doubt - doubt + spread.where(spread < 0, spread / 4)
+    # Harm spreads the predictions too. Among few classes it leaves them sure, so it earns less.
+    credit = min(math.log10(adapted[0].numel()), 3) / 4
+    score = old_doubt - doubt + spread.where(spread < 0, credit * spread)
     return float(score) if score.isfinite() else None
 
 

@@ -183,6 +183,13 @@ def test_sharper_logits_are_no_advantage(classes):
     assert trta_guard.advantage(5 * logits, logits) == pytest.approx(0, abs=1e-4)
 
 
+def test_among_many_classes_varied_answers_beat_one_sure_answer():
+    noise = torch.randn(2, 64, 1000, generator=torch.Generator().manual_seed(0))
+    collapsed = noise[0] + 7 * torch.eye(1000)[0]  # as a source is under heavy noise
+    assert trta_guard.advantage(noise[1] + 5.5 * torch.eye(1000)[:64], collapsed) > 0.09
+    assert trta_guard.advantage(noise[1], collapsed) < 0.09  # guessing is not enough
+
+
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match=r"\(B, C, H, W\), not shape \(3, 16, 16\)"):
         Guard(adapting()).adapt_only(torch.rand(3, 16, 16))
