@@ -5,13 +5,17 @@ import shlex
 from functools import partial
 from pathlib import Path
 
+import av
 import matplotlib
 import numpy as np
+import onnxruntime
 import pytest
 import timm
 import torch
 import trees
 
+import trta_guard
+import trta_runner
 from trta_bench import cli, methods
 from trta_bench.settings import Settings, given_flags
 
@@ -66,13 +70,25 @@ def test_data_page(execute, tmp_path, monkeypatch):
     assert [len(segment) for segment in names["segments"]] == [24, 24]
 
 
-def test_the_camera_loop_needs_only_pasted_files(execute):
-    assert "trta_bench" not in code("docs/deploy.md")
+def test_the_camera_loop_learns_exports_and_restarts(execute, monkeypatch):
+    assert "trta_bench" not in (page := code("docs/deploy.md"))
+    with av.open("camera.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", 200, width=64, height=64)
+        for scene in np.random.default_rng(0).integers(256, size=(50, 8, 8, 3), dtype=np.uint8):
+            pixels = scene.repeat(8, 0).repeat(8, 1)
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        video.mux(stream.encode())
+    monkeypatch.setattr(trta_runner, "TRTA", partial(trta_runner.TRTA, delay=1))  # no clock
+    monkeypatch.setattr(trta_guard, "Guard", partial(trta_guard.Guard, margin=-torch.inf))
     names = execute("docs/deploy.md")
-    plain, method, resumed = (names[name] for name in ("plain", "method", "resumed"))
-    assert names["runner"].updates >= 1
-    assert torch.equal(plain.bn1.bias, method.model.network.bn1.bias) and plain.bn1.bias.any()
-    assert resumed.model.network.bn1.bias.any() and plain.bn1.running_mean.any()
+    guard, x = names["guard"], names["x"]
+    assert (guard.status["serving"], guard.status["updates"]) == ("adapted", 1)
+    served, session = guard.model(x), onnxruntime.InferenceSession("served.onnx")
+    (onnx,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    for logits in (names["shipped"](x), torch.export.load("served.pt2").module()(x), onnx):
+        torch.testing.assert_close(torch.as_tensor(logits), served, atol=1e-4, rtol=1e-4)
+    exec(page.partition("def camera")[0], restarted := {})
+    assert torch.equal(restarted["guard"](x), served)
 
 
 def test_tutorial(execute, tmp_path):
