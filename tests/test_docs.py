@@ -49,6 +49,10 @@ def test_readme(execute):
     assert execute("README.md")["runner"].updates >= 1
 
 
+def test_lens_page(execute):
+    assert execute("docs/lens.md")["method"].updates == 1
+
+
 def test_methods_page(execute):
     assert execute("docs/methods.md")["plugged"].updates == 1
 
