@@ -46,7 +46,8 @@ def execute(tmp_path, monkeypatch):
 
 
 def test_readme(execute):
-    assert execute("README.md")["runner"].updates >= 1
+    names = execute("README.md")
+    assert names["runner"].updates >= 1 and names["guard"].status["scenes"] >= 1
 
 
 def test_lens_page(execute):
