@@ -43,8 +43,8 @@ def draw(labels, rng):
 
 
 def normalized(network, images):
-    mean, std = (np.array(network.pretrained_cfg[key]) for key in ("mean", "std"))
-    return torch.tensor((images - mean) / std, dtype=torch.float32).permute(0, 3, 1, 2)
+    mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
+    return ((torch.tensor(images, dtype=torch.float32) - mean) / std).permute(0, 3, 1, 2)
 
 
 @pytest.fixture(scope="module")
@@ -110,12 +110,10 @@ def test_the_schedule_is_the_one_asked_for(run, home, tmp_path, delay, first):
     network.load_state_dict(torch.load(home / "weights.pt"))
     # Steps this large magnify rounding, so the arithmetic and layout must be the command's.
     network.to(memory_format=torch.channels_last)
-    pixels = torch.tensor(np.stack([Image.open(home / "dim" / row["file"]) for row in rows]))
-    mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
-    images = ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
+    images = np.stack([Image.open(home / "dim" / row["file"]) for row in rows]) / 255
     params, _ = tent.collect_params(tent.configure_model(network))
     method, expected = tent.Tent(network, torch.optim.SGD(params, lr=0.5, momentum=0.9)), []
-    for i, x in enumerate(images.split(20)):
+    for i, x in enumerate(normalized(network, images).split(20)):
         if i % (delay or 1) == 0:
             serving = copy.deepcopy(network)
             if first is None or 20 * i < first:
