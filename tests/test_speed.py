@@ -13,10 +13,9 @@ from trta_bench.speed import timing
 
 @pytest.mark.parametrize("guard", ["", "--guard"])
 def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
-    def start(stack, settings, build, adapts=True):  # in this process: eight more would be slow
-        timing.set_up(settings, build, adapts)
-        contender = timing.contender
-        return lambda work, *arguments: work(contender, *arguments)
+    def start(stack, settings, builds):  # in this process: eight more would be slow
+        made = {n: timing.warmed_up(settings, b, n != timing.DIRECT) for n, b in builds.items()}
+        return {n: lambda work, *rest, it=it: work(it, *rest) for n, it in made.items()}
 
     monkeypatch.setattr(timing, "start", start)
     monkeypatch.setattr(timing, "GUARD_WARM_UP", 2)
@@ -54,7 +53,7 @@ def test_a_contender_works_in_a_process_of_its_own():
     del ballast
     mine = timing.peak_mb(timing.Contender(None, torch.empty(0), []))
     with timing.ExitStack() as stack:
-        ask = timing.start(stack, settings, timing.Build(True, True, "fp32"))
+        ask = timing.start(stack, settings, {"one": timing.Build(True, True, "fp32")})["one"]
         trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1), ask(timing.peak_mb)
     assert trial.updates >= 1 and len(trial.latencies) == len(trial.own) >= 2
     assert sys.platform != "linux" or 50 < peak < mine - 256

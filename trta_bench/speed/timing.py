@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -60,7 +60,7 @@ def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) 
     if settings.precision == "bf16":
         steps["+ bfloat16"] = tuned
     with ExitStack() as stack:
-        ask = {name: start(stack, settings, build) for name, build in steps.items()}
+        ask = start(stack, settings, steps)
         times = [
             [ask[name](time_update) for name in steps] for _ in progress(rounds, desc="updates")
         ]
@@ -79,10 +79,7 @@ def compare(
     unpaced: dict[str, list[Trial]] = {name: [] for name in builds}
     allowed = 0.0  # updates that the runner's idle time had room for
     with ExitStack() as stack:
-        ask = {
-            name: start(stack, settings, build, name != DIRECT) for name, build in builds.items()
-        }
-        alone = start(stack, settings, builds[RUNNER])  # to keep these out of the runner's peak
+        ask = start(stack, settings, builds | {"alone": builds[RUNNER]})  # keeps the runner's peak
         for _ in progress(rounds, desc="serving"):
             for name in (OFFICIAL, THREAD, RUNNER, DIRECT):
                 unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
@@ -92,7 +89,7 @@ def compare(
                 if name == RUNNER:
                     ours, batch = paced[name][-1], float(np.median(paced[DIRECT][-1].latencies))
                     idle = ours.seconds - batch * len(ours.latencies)
-                    allowed += idle / alone(time_update)
+                    allowed += idle / ask["alone"](time_update)
         peaks = {name: ask[name](peak_mb) for name in builds}
 
     def rate(trials: list[Trial], count: Callable[[Trial], int]) -> float:
@@ -147,12 +144,19 @@ def passes(settings: Settings, build: Build, seconds: float) -> dict[str, float]
     return {name: 1000 * float(np.median(found)) for name, found in times.items()}
 
 
-def start(stack: ExitStack, settings: Settings, build: Build, adapts: bool = True) -> Any:
-    """A warmed-up process, as a function that calls `work(contender, ...)` there."""
+def start(stack: ExitStack, settings: Settings, builds: dict[str, Build]) -> dict[str, Any]:
+    """Warmed-up processes, each as a function that calls `work(contender, ...)` there."""
     quietly = signal.signal, (signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
-    pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), *quietly))
-    pool.submit(set_up, settings, build, adapts).result()
-    return lambda work, *arguments: pool.submit(on_contender, work, *arguments).result()
+    new = partial(ProcessPoolExecutor, 1, get_context("spawn"), *quietly)
+    pools = {name: stack.enter_context(new()) for name in builds}
+    wait([pool.submit(Trial) for pool in pools.values()])  # so that all import this file at once
+    for name, pool in pools.items():  # in turn, as warming up takes every core
+        pool.submit(set_up, settings, builds[name], name != DIRECT).result()
+
+    def ask(pool: ProcessPoolExecutor, work: Callable[..., Any], *arguments: Any) -> Any:
+        return pool.submit(on_contender, work, *arguments).result()
+
+    return {name: partial(ask, pool) for name, pool in pools.items()}
 
 
 # The rest runs in a contender's process.
