@@ -14,6 +14,7 @@ model to its device first. Until the runner is closed, only read the method, and
 
 import atexit
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -21,7 +22,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from functools import partial
 from queue import SimpleQueue
@@ -47,7 +48,8 @@ class TRTA(AbstractContextManager):
 
     delay: None is live. With k >= 1 there is no clock: batches 0, k, 2k... are learned from, and
         each update serves from k batches later. With 0 a call is just `method(x)`.
-    priority: with "server" the adapter starts no operation during a call.
+    priority: with "server" the adapter starts no operation during a call. With "idle", live on a
+        Linux CPU, a call also interrupts the one in progress, but so does all other work.
     adapt_batch: single frames gather into batches of this size, whose statistics BatchNorm serves.
     history: how many of the latest updates `schedule` keeps; None keeps all.
     """
@@ -68,13 +70,17 @@ class TRTA(AbstractContextManager):
         self._pauses: list[None] = []  # a counter that needs no lock
         self._job: Future[bool] | None = None  # the update that has not reached the server yet
         self._idle = threading.Event()  # set between calls
-        self._gives_way = priority == "server" and self.device.type != "mps"
+        self._gives_way = priority != "shared" and self.device.type != "mps"
         self._server_stream, self._adapter_stream = streams(self.device)
         self._begin()
         self._jobs: SimpleQueue[Any] = SimpleQueue()
         work = map(do, iter(self._jobs.get, None))  # unlike a loop, it holds no finished job
         self._adapter = threading.Thread(None, deque, "trta-adapter", (work, 0), daemon=True)
         self._adapter.start()  # an executor would refuse work once the main thread has ended
+        if priority == "idle" and delay is None and self.device.type == "cpu":
+            with suppress(AttributeError, OSError):  # not Linux, or a sandbox: as with "server"
+                thread: Any = self._adapter.native_id  # its OpenMP team will inherit the policy
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
         self._stop, alive = weakref.finalize(self, self._jobs.put, None), weakref.ref(self)
         atexit.register(lambda: runner.close() if (runner := alive()) else None)
 
@@ -231,8 +237,8 @@ class TRTA(AbstractContextManager):
         for name, low in ("delay", 0), ("adapt_batch", 2), ("history", 1):
             if (n := getattr(self, name)) is not None and (not hasattr(n, "__index__") or n < low):
                 raise ValueError(f"{name} must be None or a whole number from {low}, not {n!r}")
-        if self.priority not in ("shared", "server"):
-            raise ValueError(f"priority must be 'shared' or 'server', not {self.priority!r}")
+        if self.priority not in ("shared", "server", "idle"):
+            raise ValueError(f"priority must be 'shared', 'server' or 'idle': {self.priority!r}")
         if self.adapt_batch and self.delay == 0:
             raise ValueError("adapt_batch needs a delay other than 0")
         if self.delay != 0 and (reason := getattr(self.method, "inline_only", None)):
@@ -333,7 +339,7 @@ def measuring(model: nn.Module, serving: nn.Module, spare: nn.Module) -> Iterato
         spare.get_submodule(name).served = found.get(name, serving.get_submodule(name).served)
 
 
-# Giving way (priority="server"): the adapter gets only the time between calls.
+# Giving way (priority="server" or "idle"): the adapter gets only the time between calls.
 
 
 @contextmanager

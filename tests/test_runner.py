@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import random
 import shutil
 import signal
@@ -314,7 +315,9 @@ def test_a_pause_holds_the_method_still_while_another_thread_serves(delay):
     assert runner.updates > 0
 
 
-def test_with_priority_the_adapter_stands_still_during_a_prediction():
+@pytest.mark.parametrize("priority", ["server", "idle"])
+def test_with_priority_the_adapter_stands_still_during_a_prediction(priority, monkeypatch):
+    monkeypatch.delattr(os, "sched_setscheduler", raising=False)  # as on macOS and Windows
     events, serving = [], threading.Event()
     method = tiny_tent(delay=lambda: serving.wait(PATIENCE) and None)
 
@@ -327,11 +330,33 @@ def test_with_priority_the_adapter_stands_still_during_a_prediction():
             events.append("served")
 
     method.model.register_forward_hook(note)
-    with TRTA(method, priority="server") as runner:
+    with TRTA(method, priority=priority) as runner:
         runner(torch.ones(2, 4))
         events.append("handed over")
         runner(torch.ones(2, 4))
     assert events == ["handed over", "served", "adapting"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
+@pytest.mark.parametrize("refused", [False, True])
+@pytest.mark.parametrize("delay", [None, 1])
+@pytest.mark.parametrize("priority", ["server", "idle"])
+def test_only_a_live_idle_adapter_is_demoted(priority, delay, refused, monkeypatch):
+    asked = []
+
+    def schedule(thread, policy, _):  # a thread that was really demoted would starve on a busy CI
+        asked.append((thread, policy))
+        if refused:
+            raise PermissionError
+
+    monkeypatch.setattr(os, "sched_setscheduler", schedule)
+    threads = []
+    with TRTA(
+        tiny_tent(delay=lambda: threads.append(threading.get_native_id())), delay, priority
+    ) as runner:
+        runner(torch.ones(2, 4))
+    assert runner.updates == 1 and threads[0] != threading.get_native_id()
+    assert asked == ([(threads[0], os.SCHED_IDLE)] if priority == "idle" and not delay else [])
 
 
 def test_the_serving_copies_share_frozen_weights():

@@ -9,6 +9,7 @@ import torch
 
 from trta_bench import cli, models
 from trta_bench.speed import timing
+from trta_runner import TRTA
 
 
 @pytest.mark.parametrize("guard", ["", "--guard"])
@@ -17,6 +18,12 @@ def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
         made = {n: timing.warmed_up(settings, b, n != timing.DIRECT) for n, b in builds.items()}
         return {n: lambda work, *rest, it=it: work(it, *rest) for n, it in made.items()}
 
+    def runner(method, delay, priority):
+        priorities.append(priority)
+        return TRTA(method, delay, priority)
+
+    priorities = []
+    monkeypatch.setattr(timing, "TRTA", runner)
     monkeypatch.setattr(timing, "start", start)
     monkeypatch.setattr(timing, "GUARD_WARM_UP", 2)
     monkeypatch.setattr(timing, "TIMED_UPDATES", 1)
@@ -28,6 +35,7 @@ def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
     printed = capsys.readouterr().out
     assert len(serving) == 4 and all(name in printed for name in serving)
     assert [row["updates_per_second"] > 0 for row in serving.values()] == [False, True, True, True]
+    assert [way for way in priorities if way != "shared"] == ["idle" if guard else "server"]
 
 
 def test_serving_alone_is_set_against_the_bare_network(tmp_path, capsys, monkeypatch):
@@ -54,6 +62,6 @@ def test_a_contender_works_in_a_process_of_its_own():
     mine = timing.peak_mb(timing.Contender(None, torch.empty(0), []))
     with timing.ExitStack() as stack:
         ask = timing.start(stack, settings, {"one": timing.Build(True, True, "fp32")})["one"]
-        trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1), ask(timing.peak_mb)
+        trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1, "server"), ask(timing.peak_mb)
     assert trial.updates >= 1 and len(trial.latencies) == len(trial.own) >= 2
     assert sys.platform != "linux" or 50 < peak < mine - 256

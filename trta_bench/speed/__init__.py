@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="interleaved repeats (default 3)")
     add("--seconds", type=float, default=6.0, help="least length of a paced trial (default 6)")
+    add("--priority", choices=["server", "idle"], help="default server, or idle with --guard")
     add("--default-allocator", action="store_true", help="leave malloc alone, as pasted files do")
     add("--serving-only", action="store_true", help="time method.model against the bare network")
     add("--out", metavar="FILE", help="save the figures as JSON")
@@ -42,7 +43,8 @@ def main(args: argparse.Namespace) -> int:
         figures = timing.measure_serving(settings, sizes, args.rounds * args.seconds, keep_memory)
         print(describe_serving(figures))
     else:
-        figures = timing.measure(settings, args.rounds, args.seconds, keep_memory)
+        priority = getattr(args, "priority", None) or ("idle" if settings.guard else "server")
+        figures = timing.measure(settings, args.rounds, args.seconds, keep_memory, priority)
         print(describe(figures))
     if out:
         results.write(out, figures)

@@ -51,7 +51,9 @@ class Trial:
     own: list[float] = field(default_factory=list)  # each call's time outside the network
 
 
-def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) -> dict[str, Any]:
+def measure(
+    settings: Settings, rounds: int, seconds: float, keep_memory: bool, priority: str = "server"
+) -> dict[str, Any]:
     official, tuned = Build(False, False, "fp32"), Build(keep_memory, True, settings.precision)
     steps = {"official style: float32, NCHW, default malloc": official}
     if keep_memory:
@@ -68,12 +70,13 @@ def measure(settings: Settings, rounds: int, seconds: float, keep_memory: bool) 
     return {
         **record(settings),
         "update_seconds": dict(zip(steps, np.median(times, 0).tolist(), strict=True)),
-        **compare(settings, builds, rounds, seconds),
+        "priority": priority,
+        **compare(settings, builds, rounds, seconds, priority),
     }
 
 
 def compare(
-    settings: Settings, builds: dict[str, Build], rounds: int, seconds: float
+    settings: Settings, builds: dict[str, Build], rounds: int, seconds: float, priority: str
 ) -> dict[str, Any]:
     paced: dict[str, list[Trial]] = {name: [] for name in builds}
     unpaced: dict[str, list[Trial]] = {name: [] for name in builds}
@@ -84,8 +87,9 @@ def compare(
             for name in (OFFICIAL, THREAD, RUNNER, DIRECT):
                 unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
             period = 2 * float(np.median(unpaced[DIRECT][-1].latencies))
-            for name in (DIRECT, RUNNER, THREAD, OFFICIAL):
-                paced[name].append(ask[name](trial, name, period, seconds))
+            for name in (DIRECT, RUNNER, DIRECT, THREAD, OFFICIAL):  # twice, as machines drift
+                way = priority if name == RUNNER else "shared"
+                paced[name].append(ask[name](trial, name, period, seconds, way))
                 if name == RUNNER:
                     ours, batch = paced[name][-1], float(np.median(paced[DIRECT][-1].latencies))
                     idle = ours.seconds - batch * len(ours.latencies)
@@ -212,8 +216,9 @@ def warmed_up(settings: Settings, build: Build, adapts: bool) -> Contender:
     method.model.register_forward_hook(note)
     warm_up = method if adapts else torch.no_grad()(method.model)
     with userfiles.blame():
-        for _ in range(-(-GUARD_WARM_UP // count) if settings.guard else 1):
-            warm_up(made.batch())
+        if settings.guard:
+            method.adapt_only(torch.cat([made.batch() for _ in range(0, GUARD_WARM_UP, count)]))
+        warm_up(made.batch())
     return made
 
 
@@ -235,10 +240,11 @@ def guard_updates(method: Any) -> int | None:
     return method.status["updates"] if hasattr(method, "adapt_only") else None
 
 
-def trial(contender: Contender, name: str, period: float, seconds: float) -> Trial:
+def trial(
+    contender: Contender, name: str, period: float, seconds: float, priority: str = "shared"
+) -> Trial:
     """Batches arrive every `period` seconds, or back to back, until just after an update ends."""
     method, x, found = contender.method, contender.batch(), Trial()
-    priority = "server" if name == RUNNER and period else "shared"
     with TRTA(method, None if name in (THREAD, RUNNER) else 0, priority) as runner:
         predict = torch.no_grad()(method.model) if name == DIRECT else runner
         if name != OFFICIAL:  # a new thread and new copies need their own warm-up
