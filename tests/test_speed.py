@@ -62,6 +62,6 @@ def test_a_contender_works_in_a_process_of_its_own():
     mine = timing.peak_mb(timing.Contender(None, torch.empty(0), []))
     with timing.ExitStack() as stack:
         ask = timing.start(stack, settings, {"one": timing.Build(True, True, "fp32")})["one"]
-        trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1, "server"), ask(timing.peak_mb)
+        trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1), ask(timing.peak_mb)
     assert trial.updates >= 1 and len(trial.latencies) == len(trial.own) >= 2
     assert sys.platform != "linux" or 50 < peak < mine - 256

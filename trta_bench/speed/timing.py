@@ -88,8 +88,7 @@ def compare(
                 unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
             period = 2 * float(np.median(unpaced[DIRECT][-1].latencies))
             for name in (DIRECT, RUNNER, DIRECT, THREAD, OFFICIAL):  # twice, as machines drift
-                way = priority if name == RUNNER else "shared"
-                paced[name].append(ask[name](trial, name, period, seconds, way))
+                paced[name].append(ask[name](trial, name, period, seconds, priority))
                 if name == RUNNER:
                     ours, batch = paced[name][-1], float(np.median(paced[DIRECT][-1].latencies))
                     idle = ours.seconds - batch * len(ours.latencies)
@@ -241,10 +240,11 @@ def guard_updates(method: Any) -> int | None:
 
 
 def trial(
-    contender: Contender, name: str, period: float, seconds: float, priority: str = "shared"
+    contender: Contender, name: str, period: float, seconds: float, priority: str = "server"
 ) -> Trial:
     """Batches arrive every `period` seconds, or back to back, until just after an update ends."""
     method, x, found = contender.method, contender.batch(), Trial()
+    priority = priority if name == RUNNER and period else "shared"
     with TRTA(method, None if name in (THREAD, RUNNER) else 0, priority) as runner:
         predict = torch.no_grad()(method.model) if name == DIRECT else runner
         if name != OFFICIAL:  # a new thread and new copies need their own warm-up
