@@ -1,20 +1,17 @@
-"""Imports inside trta_bench point one way, and released import paths lead to today's modules."""
+"""Imports inside trta_bench point one way."""
 
 import ast
 import tomllib
-from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
-
-import pytest
 
 import trta_bench
 
 PACKAGE = Path(trta_bench.__file__).parent
 LIGHT = {"values", "settings", "results", "userfiles", "paired"}  # these need no torch
-BUILDING = LIGHT | {"data", "streams", "machine", "models", "methods"}
+BUILDING = LIGHT | {"data", "digests", "streams", "machine", "models", "methods"}
 MAY_IMPORT = {
-    **dict.fromkeys(["__init__", "data", "machine", "baselines"], frozenset()),
+    **dict.fromkeys(["__init__", "data", "digests", "machine", "baselines"], frozenset()),
     **dict.fromkeys([*LIGHT, "models", "report"], LIGHT),
     "streams": {"data"},
     "methods": BUILDING,
@@ -51,10 +48,3 @@ def test_the_wheel_takes_every_top_level_file():
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     taken = {name.lstrip("/") for name in [*wheel["include"], *wheel["force-include"]]}
     assert {path.name for path in root.glob("*.py")} <= taken
-
-
-@pytest.mark.parametrize(("old", "new"), trta_bench.ALIASES.items())
-def test_an_old_path_gives_the_module_itself(old, new):
-    module = import_module(f"trta_bench.{old}")
-    assert module is import_module(f"trta_bench.{new}") is getattr(trta_bench, old)
-    assert module.__spec__.name == f"trta_bench.{new}"

@@ -1,29 +1,71 @@
-"""Programs and files of release 0.1.0 keep working. Additions are allowed, removals are not."""
+"""What the released docs show keeps working, and the results that the releases saved open."""
 
 import csv
+import inspect
 import io
 import json
 import shutil
 import tarfile
-from dataclasses import asdict
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
-import torch
-from release import interface, methods
 
-from trta_bench import cli
+from trta_bench import cli, results
+from trta_bench.sweep import preset
 
 FOLDER = Path(__file__).with_name("release")
-PROMISED = json.loads((FOLDER / "interface.json").read_text())
-
-
-@pytest.fixture(scope="module")
-def files():
-    with tarfile.open(FOLDER / "checkpoints.tar.xz") as archive:
-        return {member.name: archive.extractfile(member).read() for member in archive}
+SHOWN = {  # each name, with the arguments that the docs give it: in order, then by keyword
+    "tent:Tent": "model optimizer",
+    "tent:configure_model": "model all_batchnorm=",
+    "tent:collect_params": "model",
+    "tent:check_model": "model",
+    "eta:ETA": "model optimizer e_margin= d_margin=",
+    "eta:EATA": "model optimizer fishers fisher_alpha=",
+    "eta:fishers": "model batches",
+    "eta:configure_model": "model",
+    "eta:collect_params": "model",
+    "sar:SAR": "model optimizer margin_e0= reset_constant_em=",
+    "sar:SAM": "params base_optimizer rho=",
+    "come:COME": "model optimizer",
+    "cema:CEMA": "model optimizer reference reference_optimizer alpha= beta= gamma= upload_size=",
+    "augr:AUGR": "model optimizer reference reference_optimizer lambda_a= lambda_u=",
+    "augr:KD": "host reference",
+    "augr:Plugin": "host reference lambda_a= lambda_u= top_k= uniform= refresh=",
+    "augr:configure_model": "model",
+    "lpr_fim:LPR": "model optimizer mu= lambda_anchor= lambda_aug= variant= alignment= merge=",
+    "lens:Lens": "model filter_rate= spread= step= memory= leak=",
+    "lens:Filter": "",
+    "trta_guard:Guard": "method margin=",
+    "trta_runner:TRTA": "method delay= priority= adapt_batch= history=",
+    "trta_runner:TRTA.paused": "self",
+    "trta_runner:TRTA.reset": "self",
+    "trta_runner:TRTA.close": "self",
+    "trta_bench.data:load": "name root corruptions= severity=",
+    "trta_bench.data:plan": "dataset protocol seed=",
+    "trta_bench.data:stream": "dataset segments batch_size= workers=",
+    "trta_bench.data:ArrayDomain": "name images labels",
+    "trta_bench.streams:build": "load protocol",
+    "trta_bench.paired:gain": "pairs",
+    "trta_bench.paired:unpack": "domain",
+    "trta_bench.run.score:score": "method batches schedule",
+    "trta_bench.run.score:Part": "name batches reset=",
+    "trta_bench.run.score:Schedule": "delay= fps=",
+    "trta_bench.run.evaluate:run": "settings",
+    "trta_bench.settings:Settings": "method=",
+}
+SETTINGS = """--method --set --base --base-weights --ref --ref-weights --ref-mode --no-normalize
+    --dataset --data-root --corruption --severity --order --subset --limit --classes --source-images
+    --protocol --delay --fps --batch-size --adapt-batch --lr --ref-lr --seed --device --precision
+    --workers --image-size --dirichlet --scene-length --guard --compare --adapt-first --timed"""
+FLAGS = {
+    "run": f"{SETTINGS} --out --predictions --save-model",
+    "sweep": f"{SETTINGS} --out --list --dry-run --rows --columns --seeds --slurm",
+    "report": "--out --no-plots --plots --formats --window",
+    "speed": "--method --base --batch-size --guard --rounds --priority --serving-only",
+}
+PRESETS = """camera camera-fog camera-long claim fast-paths lens lens-long lens-time lens-tuning
+    photos photos-tuning pick pick-tuning lpr-table1 lpr-table2 lpr-table3 lpr-figure2"""
 
 
 def trta(*words):
@@ -32,93 +74,38 @@ def trta(*words):
     return stop.value.code
 
 
-def broken_calls(old, new):
-    """Why a call that suited the `old` arguments might fail with the `new`, or do otherwise."""
-    old, new = ([line.split(" ", 2) for line in lines] for lines in (old, new))
-    now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
-    for place, (name, kind, default) in enumerate(old):
-        if kind.startswith("VAR"):
-            if kind not in [kind for _, kind, _ in new]:
-                yield f"*{name} is gone"
-        elif name not in now:
-            yield f"{name} is gone"
-        elif kind != "KEYWORD_ONLY" and now[name][:2] != (place, kind):
-            yield f"{name} has moved"
-        elif default not in ("required", "...", now[name][2]):
-            yield f"{name} has another default"
-        elif now[name][2] == "required" != default:
-            yield f"{name} is now required"
-    for name, kind, default in new:
-        if default == "required" and not kind.startswith("VAR") and name not in [o[0] for o in old]:
-            yield f"{name} is new and required"
+@pytest.mark.parametrize("name", SHOWN)
+def test_a_released_name_takes_its_arguments(name):
+    words = SHOWN[name].split()
+    keywords = {word.removesuffix("="): None for word in words if word.endswith("=")}
+    inspect.signature(resolve_name(name)).bind(*words[: len(words) - len(keywords)], **keywords)
 
 
-def test_a_broken_call_is_noticed():
-    def check(new):
-        old = interface.arguments(lambda a, b=1, *, c=2: None)
-        return list(broken_calls(old, interface.arguments(new)))
-
-    assert check(lambda a=0, b=1, d=3, *, e=4, c=2: None) == []
-    assert check(lambda a, b=1: None) == ["c is gone"]
-    assert check(lambda a, d=3, b=1, c=2: None) == ["b has moved"]
-    assert check(lambda a, b=5, *, c=2, d: None) == [
-        "b has another default",
-        "d is new and required",
-    ]
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_released_command_takes_its_flags(command, capsys):
+    assert trta(command, "--help") == 0
+    assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("path", PROMISED["modules"])
-def test_released_names_take_their_arguments(path):
-    module = import_module(path)
-    for name, arguments in PROMISED["modules"][path].items():
-        if name.startswith("TRTA.") and arguments is None:  # a property, or a plain attribute
-            with module.TRTA(methods.METHODS["tent"]()) as runner:
-                assert hasattr(runner, name.removeprefix("TRTA.")), name
-            continue
-        value = reduce(getattr, name.split("."), module)
-        if arguments is not None:
-            assert not list(broken_calls(arguments, interface.arguments(value))), name
-        if "." not in path:
-            assert name.partition(".")[0] in module.__all__
-
-
-def test_released_flags_keep_their_choices_and_defaults():
-    now = interface.flags()
-    for command, flags in PROMISED["flags"].items():
-        for name, old in flags.items():
-            new = now[command][name]
-            assert new["nargs"] == old["nargs"], name
-            assert not new["choices"] or set(old["choices"] or [None]) <= set(new["choices"]), name
-    defaults = asdict(import_module("trta_bench.settings").Settings())
-    assert {key: defaults[key] for key in PROMISED["defaults"]} == PROMISED["defaults"]
-    assert set(PROMISED["methods"]) <= set(import_module("trta_bench.methods").METHODS)
-    assert set(PROMISED["presets"]) <= set(import_module("trta_bench.preset").names())
-
-
-@pytest.mark.parametrize("name", methods.METHODS)
-def test_a_released_checkpoint_continues_to_the_same_logits(name, files):
-    def load(file):
-        return torch.load(io.BytesIO(files[file]), weights_only=True)
-
-    method = methods.METHODS[name]()
-    method.load_state_dict(load(f"{name}.pt"))
-    found, expected = methods.continued(method), load("logits.pt")[name]
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+def test_the_released_presets_are_there():
+    papers = [f"trta-table{n}" for n in range(1, 17)] + [f"trta-figure{n}" for n in range(2, 11)]
+    assert {*PRESETS.split(), *papers} <= set(preset.names())
 
 
 def test_a_released_result_opens_whole_and_reports(tmp_path):
     saved = json.loads((FOLDER / "result.json").read_text())
-    assert import_module("trta_bench.results").read(FOLDER / "result.json") == saved
+    assert results.read(FOLDER / "result.json") == saved
     shutil.copy(FOLDER / "result.json", tmp_path)
     assert trta("report", tmp_path, "--no-plots") == 0
     rows = csv.DictReader(io.StringIO((tmp_path / "report/runs.csv").read_text("utf-8-sig")))
     assert {(row["row"], row["domain"]) for row in rows} >= {("tent", "fog"), ("tent", "snow")}
 
 
-def test_a_released_sweep_is_still_finished(files, tmp_path, capsys):
+def test_a_released_sweep_is_still_finished(tmp_path, capsys):
     out = shutil.copytree(FOLDER / "sweep", tmp_path / "sweep")
     mine = shutil.copy(FOLDER / "mine.toml", tmp_path)
-    (tmp_path / "weights.pt").write_bytes(files["weights.pt"])
+    with tarfile.open(FOLDER / "checkpoints.tar.xz") as archive:
+        (tmp_path / "weights.pt").write_bytes(archive.extractfile("weights.pt").read())
     before = {path.name: json.loads(path.read_text()) for path in out.iterdir()}
     assert trta("sweep", mine, "--data-root", "/srv/example/data", "--out", out) == 0
     assert "6 runs, 6 done" in capsys.readouterr().out

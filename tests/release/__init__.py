@@ -1,1 +1,5 @@
-"""What release 0.1.0 offered and saved. `record.py` wrote these files, which never change."""
+"""What the releases saved, which never changes: commit bd8b93f's here, 46f040e's in its folder.
+
+The results came from `trta run --out` and from `trta sweep mine.toml`, on the tiny data of
+trees.py. The checkpoints are those of methods.py, after the batches `BEFORE`.
+"""
