@@ -7,8 +7,9 @@ ImageNet-C, -R, -A, -K (Sketch), -3DCC, CIFAR10-C, CIFAR100-C or your own folder
     for batch in data.stream(dataset, segments, batch_size=64, workers=4):
         logits = method(batch.images)  # RGB in [0, 1]: the model normalizes its own input
 
+Your own folder holds one folder for each class, or `images/` and `masks/`, or unlabelled frames.
 Bad input raises ValueError or OSError with a one-line message. Needs torch, NumPy and Pillow, and
-timm for its list of ImageNet classes.
+timm for its lists of ImageNet classes.
 """
 
 import math
@@ -18,10 +19,12 @@ import re
 import signal
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,17 +35,30 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANA
 from torch.utils.data import DataLoader
 
 __all__ = [
-    "CIFAR", "PROTOCOLS", "SOURCES", "ArrayDomain", "Batch", "Dataset", "Domain", "Segment",
-    "corruption_names", "load", "plan", "stream", "wnids",
+    "CIFAR", "EXTENSIONS", "PROTOCOLS", "SOURCES", "ArrayDomain", "Batch", "Dataset", "Domain",
+    "Segment", "Size", "corruption_names", "files", "fit", "load", "natural", "plan", "read_image",
+    "read_list", "stream", "to_rgb", "visible", "walk", "wnids",
 ]  # fmt: skip
 
 PathLike = str | os.PathLike[str]
+Size = int | tuple[int, int]  # the side of a centre crop, or the whole frame's (width, height)
+
 MAX_PIXELS = 178_956_970  # Pillow's own limit on a file; here it also bounds the resized image
+IGNORE = 255  # in a mask file, a pixel that is not scored
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm",
     ".avif", ".heic",
 )  # fmt: skip
-PROTOCOLS = ("reset", "continual", "mixed", "label-shift", "cross-domain", "correlated")
+WNID = re.compile(r"n\d{8}", re.IGNORECASE)  # the name of an ImageNet class folder
+# Folders that hold a part of a data set and not a class, such as test, seg_train or val2017.
+SPLIT = re.compile(
+    r"(\w+[-_])?(train(ing)?|test(ing)?|val(id|idation)?|eval|dev)[-_ ]?(set|data|images|\d+)?",
+    re.IGNORECASE,
+)
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
+NAME_THE_CLASSES = "give the model's class names, in order, with --classes"
+
+PROTOCOLS = ("reset", "continual", "recorded", "mixed", "label-shift", "cross-domain", "correlated")
 SOURCES = {  # where to download each data set, and the names its folder goes by (see `plain`)
     "imagenet-c": ("https://zenodo.org/record/2235448", ["imagenetc"]),
     "imagenet-r": ("https://people.eecs.berkeley.edu/~hendrycks/imagenet-r.tar", ["imagenetr"]),
@@ -56,6 +72,7 @@ SOURCES = {  # where to download each data set, and the names its folder goes by
     "cifar100-c": ("https://zenodo.org/record/3555552", ["cifar100c"]),
 }
 CIFAR = {"cifar10-c": 10, "cifar100-c": 100}  # classes
+CORRUPTED_IMAGENETS = ("imagenet-c", "imagenet-3dcc")
 ARCHIVES = {  # ImageNet-C's tar files, in the standard order; "extra" is outside the benchmark
     "noise": ["gaussian_noise", "shot_noise", "impulse_noise"],
     "blur": ["defocus_blur", "glass_blur", "motion_blur", "zoom_blur"],
@@ -68,19 +85,41 @@ CORRUPTIONS_3D = [
     "near_focus", "far_focus", "bit_error", "color_quant", "flash", "fog_3d", "h265_abr",
     "h265_crf", "iso_noise", "low_light", "xy_motion_blur", "z_motion_blur",
 ]  # fmt: skip
-# LPR's six orders. Each hexadecimal digit is a position in one of the two lists above.
-ORDERS = "57913b6a8c40de2 ad05642e3c1879b e168b93c0a42d75 d46792a58e01b3c 82eb64d735ac190 " \
-    "5297136bacd840e"  # fmt: skip
-ORDERS_3D = "46129b5087a3 b796a1358240 925b3a760184 b36097254a81 2064a139758b 8502ab763194"
-# Hexadecimal: bit i is set if ImageNet class i is one of the data set's 200.
-KEPT = {
-    "imagenet-r": "10b000a826ba837900000800820808040010800201109020000819410800000000102000200000"
-    "0000060000202022220016088804004804000000080000008811e0c20182285200608222500011e60a0936c488"
-    "8cf0293b02302a984ca40d80080188880804180f08db001424020a1b4410908080008080a4c02b56",
-    "imagenet-a": "1d301800b48a827010020812050180404804a08a8090a01c210419612841240100008001200094"
-    "201004000f000c0042c0002008b2062120c80500140001114801406300206052130897200404100a000801c4d8"
-    "aefc24888820000040000c00000080000000000000c1801430025a0b460090c0020484a048c2a840",
-}
+# The six orders in which LPR's released code shows the corruptions. Its tables use the first.
+ORDERS = [
+    ["motion_blur", "snow", "fog", "shot_noise", "defocus_blur", "contrast", "zoom_blur",
+     "brightness", "frost", "elastic_transform", "glass_blur", "gaussian_noise", "pixelate",
+     "jpeg_compression", "impulse_noise"],
+    ["brightness", "pixelate", "gaussian_noise", "motion_blur", "zoom_blur", "glass_blur",
+     "impulse_noise", "jpeg_compression", "defocus_blur", "elastic_transform", "shot_noise",
+     "frost", "snow", "fog", "contrast"],
+    ["jpeg_compression", "shot_noise", "zoom_blur", "frost", "contrast", "fog", "defocus_blur",
+     "elastic_transform", "gaussian_noise", "brightness", "glass_blur", "impulse_noise",
+     "pixelate", "snow", "motion_blur"],
+    ["pixelate", "glass_blur", "zoom_blur", "snow", "fog", "impulse_noise", "brightness",
+     "motion_blur", "frost", "jpeg_compression", "gaussian_noise", "shot_noise", "contrast",
+     "defocus_blur", "elastic_transform"],
+    ["frost", "impulse_noise", "jpeg_compression", "contrast", "zoom_blur", "glass_blur",
+     "pixelate", "snow", "defocus_blur", "motion_blur", "brightness", "elastic_transform",
+     "shot_noise", "fog", "gaussian_noise"],
+    ["motion_blur", "impulse_noise", "fog", "snow", "shot_noise", "defocus_blur", "zoom_blur",
+     "contrast", "brightness", "elastic_transform", "pixelate", "frost", "glass_blur",
+     "gaussian_noise", "jpeg_compression"],
+]  # fmt: skip
+ORDERS_3D = [
+    ["flash", "h265_abr", "far_focus", "bit_error", "low_light", "z_motion_blur", "fog_3d",
+     "near_focus", "iso_noise", "h265_crf", "xy_motion_blur", "color_quant"],
+    ["z_motion_blur", "h265_crf", "low_light", "h265_abr", "xy_motion_blur", "far_focus",
+     "color_quant", "fog_3d", "iso_noise", "bit_error", "flash", "near_focus"],
+    ["low_light", "bit_error", "fog_3d", "z_motion_blur", "color_quant", "xy_motion_blur",
+     "h265_crf", "h265_abr", "near_focus", "far_focus", "iso_noise", "flash"],
+    ["z_motion_blur", "color_quant", "h265_abr", "near_focus", "low_light", "h265_crf",
+     "bit_error", "fog_3d", "flash", "xy_motion_blur", "iso_noise", "far_focus"],
+    ["bit_error", "near_focus", "h265_abr", "flash", "xy_motion_blur", "far_focus", "color_quant",
+     "low_light", "h265_crf", "fog_3d", "iso_noise", "z_motion_blur"],
+    ["iso_noise", "fog_3d", "near_focus", "bit_error", "xy_motion_blur", "z_motion_blur",
+     "h265_crf", "h265_abr", "color_quant", "far_focus", "low_light", "flash"],
+]  # fmt: skip
 
 
 class Names(Sequence[str]):
@@ -93,8 +132,9 @@ class Names(Sequence[str]):
         return len(self.array)
 
     def __getitem__(self, i: Any) -> Any:
-        found = self.array[i]
-        return [*map(os.fsdecode, found)] if isinstance(i, slice) else os.fsdecode(found)
+        if isinstance(i, slice):
+            return [os.fsdecode(name) for name in self.array[i]]
+        return os.fsdecode(self.array[i])
 
 
 class Domain:
@@ -103,13 +143,19 @@ class Domain:
     severity: int | None = None  # of its corruption, if it has one
 
     def __init__(self, name: str, files: Iterable[str], labels: Any) -> None:
-        self.name, self.files, self.labels = name, Names(files), np.array(labels, dtype=np.int64)
+        self.name = name
+        self.files = Names(files)
+        self.labels = np.array(labels, dtype=np.int64)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, i: int) -> np.ndarray:
         raise NotImplementedError
+
+    def label(self, i: int) -> Any:
+        """The class of image i or, where there are masks, of each of its pixels: (H, W)."""
+        return self.labels[i]
 
 
 class ArrayDomain(Domain):
@@ -118,7 +164,9 @@ class ArrayDomain(Domain):
     def __init__(
         self, name: str, images: np.ndarray, labels: Any, files: Iterable[str] | None = None
     ) -> None:
-        super().__init__(name, map(str, range(len(images))) if files is None else files, labels)
+        if files is None:
+            files = [str(row) for row in range(len(images))]
+        super().__init__(name, files, labels)
         if images.dtype != np.uint8 or images.shape[3:] != (3,) or len(images) != len(self):
             found = f"{images.dtype} {images.shape}"
             raise ValueError(f"{name}: expected uint8 images ({len(self)}, H, W, 3), not {found}")
@@ -131,48 +179,59 @@ class ArrayDomain(Domain):
 class CifarDomain(ArrayDomain):
     """One severity of a memory-mapped CIFAR-C file, which stacks all five, or the clean images."""
 
-    def __init__(
-        self, name: str, path: Path, labels: np.ndarray, severity: int, kind: str = "cifar100-c"
-    ) -> None:
-        images, self.arguments = map_array(path, kind), (name, path, labels, severity, kind)
-        n, clean = len(labels) // 5, name == "clean"
-        if images.shape != (shape := (n if clean else 5 * n, 32, 32, 3)) or len(labels) % 5:
-            remedy = f"save the test set in the shape {shape}" if clean else download(kind)
+    def __init__(self, name: str, path: Path, labels: np.ndarray, severity: int, kind: str) -> None:
+        self.arguments = (name, path, labels, severity, kind)
+        count = len(labels) // 5
+        if name == "clean":
+            shape = (count, 32, 32, 3)
+            rows = slice(count)
+            remedy = f"save the test set in the shape {shape}"
+        else:
+            shape = (5 * count, 32, 32, 3)
+            rows = slice((severity - 1) * count, severity * count)
+            remedy = download(kind)
+            self.severity = severity
+        images = map_array(path, kind)
+        if images.shape != shape or len(labels) % 5:
             raise ValueError(f"{path} does not match labels.npy: {remedy}")
-        rows = slice(n) if clean else slice((severity - 1) * n, severity * n)
         super().__init__(name, images[rows], labels[rows])
-        self.severity = None if clean else severity
 
     def __reduce__(self) -> tuple[type, tuple]:
         return CifarDomain, self.arguments  # a spawned worker maps the file, and gets no copy
 
 
 class FileDomain(Domain):
-    """Image files below `root`, for the data set `kind`, decoded on demand to `size` x `size`."""
+    """Image files below `root`, decoded on demand. `options` are those of `read_image`."""
 
     def __init__(
-        self, name: str, files: list[str], labels: list[int], root: Path, size: int, kind: str
+        self, name: str, files: list[str], labels: Any, root: Path, size: Size, **options: bool
     ) -> None:
         super().__init__(name, files, labels)
-        self.root, self.size = root, size
-        self.upright = kind == "folder"  # the benchmarks' published numbers ignore EXIF rotation
-        cropped = kind in ("imagenet-c", "imagenet-3dcc") and name != "clean"  # by their makers
-        self.short_side = size if cropped else size * 256 // 224
+        self.root, self.size, self.options = root, size, options
 
     def __getitem__(self, i: int) -> np.ndarray:
-        path = os.path.join(self.root, self.files[i])
-        try:
-            # Given the path, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
-            with open(path, "rb") as file, Image.open(file) as image:
-                if self.upright:
-                    ImageOps.exif_transpose(image, in_place=True)
-                return np.asarray(fit(to_rgb(image), self.size, self.short_side))
-        except Image.DecompressionBombError:
-            limit = f"the limit of {MAX_PIXELS:,} pixels, as stored or once resized"
-            raise ValueError(f"the image {path} is past {limit}: shrink or crop it") from None
-        except Exception as error:  # Pillow's decoders raise many types
-            cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-            raise ValueError(f"cannot read {path} ({cause}): replace or remove it") from None
+        return read_image(self.root / self.files[i], self.size, **self.options)
+
+
+class MaskDomain(FileDomain):
+    """The files of `root`/images, each with its mask in `root`/masks, for a model's `outputs`."""
+
+    def __init__(self, root: Path, files: list[str], size: Size, outputs: int | None) -> None:
+        super().__init__(root.name, files, [-1] * len(files), child(root, "images"), size)
+        self.masks, self.outputs = Names(find_masks(root, files)), outputs
+
+    def label(self, i: int) -> np.ndarray:
+        path = self.masks[i]
+        mask = Image.fromarray(read_mask(path, self.outputs))
+        with open_image(self.root / self.files[i]) as image:
+            width, height = image.size
+        if not math.isclose(mask.width / mask.height, width / height, rel_tol=0.05):
+            raise ValueError(
+                f"the mask {path} is {mask.width}x{mask.height}, and its image {width}x{height}: "
+                "give both one shape and rotation"
+            )
+        nearest = Image.Resampling.NEAREST  # any other filter would invent classes at the edges
+        return np.asarray(fit(mask.resize((width, height), nearest), self.size, resample=nearest))
 
 
 @dataclass
@@ -182,6 +241,7 @@ class Dataset:
     labelled: bool = True
     keep_logits: list[int] | None = None  # the columns of ImageNet's 1,000 that labels refer to
     ordered: bool = False  # the stored order is already fit for a stream: a subset's, or CIFAR's
+    masks: bool = False  # pixels have labels, and images have none
 
 
 @dataclass
@@ -206,7 +266,7 @@ class Segment:
 
 class Batch(NamedTuple):
     images: torch.Tensor  # float32 (B, 3, H, W) in [0, 1]
-    labels: torch.Tensor
+    labels: torch.Tensor  # int64 (B,), or (B, H, W) from masks; -1 is not scored
     segment: int
     domain: np.ndarray
     index: np.ndarray  # type: ignore[assignment]
@@ -221,72 +281,67 @@ def load(
     order: int | None = None,
     subset: PathLike | None = None,
     classes: PathLike | None = None,
-    size: int = 224,
+    size: Size = 224,
+    outputs: int | None = None,
 ) -> Dataset:
-    """Index and check a data set, decoding nothing. `subset` and `classes` are text files."""
-    require(name, [*SOURCES, "folder"], "data set")
-    require(severity, range(1, 6), "severity")
-    corrupted = name in ("imagenet-c", "imagenet-3dcc", *CIFAR)
-    if not corrupted and (corruptions or order is not None):
-        raise ValueError(f"{name} has no corruptions: leave out --corruption and --order")
+    """Index and check a data set. `subset` and `classes` are text files.
+
+    `outputs` is the model's class count. With it, masks are checked against the model, and
+    folders that are named by class number need not all be there.
+    """
     if classes is not None and name != "folder":
         raise ValueError(f"{name} has its own classes: --classes is for --dataset folder")
-    if subset is not None and name in CIFAR:
-        raise ValueError(f"{name} has no image files for --subset to list: use --limit")
-    root = find_root(name, Path(root).expanduser().absolute())
-    if corrupted:
-        wanted = corruption_names(name, order, corruptions)
-        folders = find_corruptions(name, root, wanted, severity)
-    else:
-        wanted = [root.name if name == "folder" else name]
-        folders = {wanted[0]: root}
+    root, places = locate(name, root, corruptions, severity, order, subset)
     if name in CIFAR:
-        return load_cifar(name, root, [(c, folders[c]) for c in wanted], severity)
+        return load_cifar(name, root, places, severity)
+    if name == "folder":
+        dataset = load_folder(root, subset, classes, size, outputs)
+    else:
+        dataset = load_imagenet(name, places, severity, subset, size)
+    dataset.ordered = subset is not None
+    return dataset
 
-    keep = [i for i in range(1000) if int(KEPT[name], 16) >> i & 1] if name in KEPT else None
-    listed = None if subset is None else read_list(subset)
-    domains: dict[str, Domain] = {}
-    for domain, folder in folders.items():
-        files = [f for f in walk(folder) if name == "folder" or re.match(r"[nN]\d{8}/", f)]
-        if not files:
-            layout = "image files" if name == "folder" else "images in folders such as n01443537"
-            raise ValueError(f"no {layout} in {folder}, {contents(folder)}: {download(name)}")
-        if listed is not None:
-            files = select(files, listed, f"{subset}", folder)
-        if name == "folder":
-            names, labels = label_folder(root, files, classes)
-        else:
-            names = [wnid for i, wnid in enumerate(wnids()) if keep is None or i in keep]
-            labels = label_files(files, names, f"{name}'s classes: check --dataset", folder)
-        domains[domain] = FileDomain(domain, files, labels, folder, size, name)
-        if corrupted and domain != "clean":
-            domains[domain].severity, sample = severity, folder / files[0]
-    if corrupted and set(wanted) != {"clean"}:
-        with suppress(OSError, Image.DecompressionBombError), Image.open(sample) as one:
-            if one.size != (224, 224):
-                message = f"{sample} is {one.width}x{one.height}, not the usual 224x224"
-                warnings.warn(f"{message}: results may differ from published ones", stacklevel=2)
-    return Dataset([domains[c] for c in wanted], names, labels[0] >= 0, keep, listed is not None)
+
+def files(
+    name: str,
+    root: PathLike,
+    corruptions: Sequence[str] = (),
+    severity: int = 5,
+    subset: PathLike | None = None,
+) -> list[str]:
+    """The path of every file that a stream from `load` can read. None of them is opened."""
+    root, places = locate(name, root, corruptions, severity, None, subset)
+    if name in CIFAR:
+        return [str(child(root, "labels.npy")), *(str(path) for _, path in places)]
+    if name == "folder" and has_masks(root):
+        folder = child(root, "images")
+        images = list_images(name, folder, subset)
+        return [os.path.join(folder, image) for image in images] + find_masks(root, images)
+    folders = dict(places).values()
+    return [os.path.join(f, image) for f in folders for image in list_images(name, f, subset)]
 
 
 def corruption_names(name: str, order: int | None = None, chosen: Sequence[str] = ()) -> list[str]:
     """The `chosen` corruptions, or else all standard ones; sorted by LPR's `order` if given."""
-    known, orders = (
-        (CORRUPTIONS_3D, ORDERS_3D) if name == "imagenet-3dcc" else (CORRUPTIONS, ORDERS)
-    )
-    known = known[:15] if name == "folder" else known
+    if name == "imagenet-3dcc":
+        standard, extra, orders = CORRUPTIONS_3D, [], ORDERS_3D
+    else:
+        standard, orders = CORRUPTIONS[:15], ORDERS
+        extra = [] if name == "folder" else ARCHIVES["extra"]
     for i, corruption in enumerate(chosen):
-        require(corruption, [*known, "clean"], "corruption")
-        if i and chosen[i - 1] == corruption != "clean":
+        require(corruption, [*standard, *extra, "clean"], "corruption")
+        if i > 0 and corruption == chosen[i - 1] and corruption != "clean":
             raise ValueError(f"the corruption {corruption} is named twice in a row: name it once")
-    names = list(chosen or known[:15])
+    names = list(chosen or standard)
     if order is not None:
-        require(order, range(6), "order")
+        require(order, range(len(orders)), "order")
         if "clean" in names or len(set(names)) < len(names):
             raise ValueError("LPR's orders have no place for clean or a repeat: leave out --order")
-        ranking = [known[int(digit, 16)] for digit in orders.split()[order]] + known[15:]
-        names.sort(key=ranking.index)
+        names.sort(key=(orders[order] + extra).index)
     return names
+
+
+# The order of a stream
 
 
 def plan(
@@ -307,18 +362,22 @@ def plan(
         raise ValueError(f"--limit must be at least 1, not {limit}")
     if dirichlet is not None and not (protocol == "correlated" and 0 < dirichlet < math.inf):
         raise ValueError("--dirichlet takes a number above 0, and only with --protocol correlated")
-    if protocol in ("label-shift", "correlated") and not dataset.labelled:
+    if protocol in ("label-shift", "correlated") and (dataset.masks or not dataset.labelled):
         raise ValueError(f"{protocol} needs labels: put the images in one folder for each class")
     if protocol == "cross-domain" and len(dataset.domains) < 2:
         raise ValueError("cross-domain needs two or more domains: name them with --corruption")
-    keep_order |= protocol == "continual"
+
+    keep_order = keep_order or protocol == "continual"
+    reset = protocol in ("reset", "recorded", "label-shift", "correlated")
     segments = []
-    names = [domain.name for domain in dataset.domains]
+    visits: Counter[str] = Counter()
     for number, domain in enumerate(dataset.domains):
         # Keyed by name, so a domain's order is the same alone as among others.
         key = b"" if keep_order else os.fsencode(domain.name)
         generator = np.random.RandomState([seed % 2**32, *key])
-        if protocol == "label-shift":
+        if protocol == "recorded":
+            index = by_file_name(domain.files, class_folders=not dataset.masks)
+        elif protocol == "label-shift":
             index = label_shift(domain.labels, seed)
         elif not dataset.labelled or (keep_order and dataset.ordered):
             index = np.arange(len(domain))
@@ -327,61 +386,89 @@ def plan(
         if protocol == "correlated":
             index = index[class_runs(domain.labels[index], generator, limit, dirichlet)]
         index = index[:limit]
-        reset = protocol in ("reset", "label-shift", "correlated")
+
+        name = domain.name
+        visits[name] += 1
+        if visits[name] > 1:
+            name += f" ({visits[name]})"  # clean, fog, clean (2)
         adapt = protocol != "cross-domain" or number == 0
-        turn = names[: number + 1].count(domain.name)
-        name = domain.name if turn == 1 else f"{domain.name} ({turn})"  # clean, fog, clean (2)
         segments.append(Segment(name, np.full(len(index), number), index, reset, adapt))
-    if protocol != "mixed":
-        return segments
-    # Only the turns are drawn, and each domain keeps its order: video frames stay in sequence.
+    return [mix(segments, seed)] if protocol == "mixed" else segments
+
+
+def by_file_name(files: Sequence[str], class_folders: bool) -> np.ndarray:
+    """Positions in the natural order of the files' names, whatever class folder each is in."""
+    names = [file.split("/", 1)[-1] if class_folders else file for file in files]
+    return np.array(sorted(range(len(names)), key=lambda i: natural(names[i])), dtype=np.int64)
+
+
+def mix(segments: list[Segment], seed: int) -> Segment:
+    """Only the turns are drawn, and each domain keeps its order: video frames stay in sequence."""
     turns = np.concatenate([segment.domain for segment in segments])
     np.random.RandomState(seed % 2**32).shuffle(turns)
     index = np.empty_like(turns)
     for number, segment in enumerate(segments):
         index[turns == number] = segment.index
-    generated = any(name.startswith("generated ") for name in names)
-    return [Segment("generated mixed" if generated else "mixed", turns, index)]
+    generated = any(segment.name.startswith("generated ") for segment in segments)
+    return Segment("generated mixed" if generated else "mixed", turns, index)
 
 
 def class_runs(
     labels: np.ndarray, generator: np.random.RandomState, limit: int | None, dirichlet: float | None
 ) -> np.ndarray:
     """Up to `limit` positions in shuffled `labels`, sorted so that the classes arrive in runs."""
-    _, rank = np.unique(labels, return_inverse=True)
-    rank = generator.permutation(rank.max() + 1)[rank]  # the classes, in a random order
+    classes, rank = np.unique(labels, return_inverse=True)
+    rank = generator.permutation(len(classes))[rank]  # the classes, in a random order
+
     # 500 images of 1,000 classes would form no runs, and those of the first class only one.
     limit = limit or len(labels)
-    enough = int(np.bincount(rank).cumsum().searchsorted(limit)) + 1
-    chosen = np.flatnonzero(rank < max(enough, min(10, math.isqrt(limit - 1) + 1)))[:limit]
-    runs = [chosen[rank[chosen] == c] for c in np.unique(rank[chosen])]
+    enough = int(np.bincount(rank).cumsum().searchsorted(limit)) + 1  # classes to fill the limit
+    fewest = min(10, math.ceil(math.sqrt(limit)))
+    chosen = np.flatnonzero(rank < max(enough, fewest))[:limit]
+    runs = [chosen[rank[chosen] == place] for place in np.unique(rank[chosen])]
     if dirichlet is None:
         return np.concatenate(runs)
+
     # Each class is dealt out over the stream's slots, and within a slot the classes take turns.
     slots = min(len(runs), 100)
     draw = np.random.default_rng(generator.randint(2**31))  # the older generator fails near 0
-    cuts = draw.dirichlet([dirichlet] * slots, len(runs)).cumsum(1)[:, :-1]
-    parts = [np.split(r, (c * len(r)).round().astype(int)) for r, c in zip(runs, cuts, strict=True)]
-    return np.concatenate([parts[c][s] for s in range(slots) for c in draw.permutation(len(runs))])
+    shares = draw.dirichlet([dirichlet] * slots, len(runs))  # (classes, slots)
+    parts = []
+    for run, share in zip(runs, shares, strict=True):
+        cuts = (share.cumsum()[:-1] * len(run)).round().astype(int)
+        parts.append(np.split(run, cuts))
+    turns = [parts[c][slot] for slot in range(slots) for c in draw.permutation(len(runs))]
+    return np.concatenate(turns)
 
 
 def label_shift(labels: np.ndarray, seed: int, ratio: float = 500_000) -> np.ndarray:
     """SAR's imbalanced stream: each class in turn is `ratio` times as likely as any other."""
-    _, counts = np.unique(labels, return_counts=True)
-    n, shuffler = len(counts), random.Random(seed)
+    classes, counts = np.unique(labels, return_counts=True)
+    shuffler = random.Random(seed)
     for _ in range(7):  # SAR's published streams use the seventh shuffle,
-        leaders = list(range(n))
+        leaders = list(range(len(classes)))
         shuffler.shuffle(leaders)
     generator = np.random.RandomState(2022)  # and this generator whatever the seed
-    block = 2 * (len(labels) // n)  # 100 for ImageNet-C
-    odds = (np.where(np.arange(n) == leader, ratio, 1) for leader in leaders)
-    drawn = np.concatenate([generator.choice(n, block, p=p / p.sum()) for p in odds])
+
+    # First the class at each position, in one block for each leader.
+    length = 2 * (len(labels) // len(classes))  # 100 for ImageNet-C
+    blocks = []
+    for leader in leaders:
+        odds = np.ones(len(classes))
+        odds[leader] = ratio
+        blocks.append(generator.choice(len(classes), length, p=odds / odds.sum()))
+    drawn = np.concatenate(blocks)
+
+    # Then, class by class, an image for each of its positions, with replacement.
     members = np.split(labels.argsort(kind="stable"), counts.cumsum()[:-1])
     index = np.empty_like(drawn)
-    index[drawn.argsort(kind="stable")] = np.concatenate(
-        list(map(generator.choice, members, np.bincount(drawn, minlength=n)))
-    )
+    for number, images in enumerate(members):
+        positions = np.flatnonzero(drawn == number)
+        index[positions] = generator.choice(images, len(positions))
     return index
+
+
+# Batches
 
 
 def stream(
@@ -402,42 +489,49 @@ def stream(
         worker_init_fn=ignore_interrupts,
         generator=torch.Generator(),  # leaves the global one to the method
     )
-    for k, pixels in enumerate(loader):
-        if isinstance(pixels, str):
-            raise ValueError(pixels)
+    for k, item in enumerate(loader):
+        if isinstance(item, str):
+            raise ValueError(item)
+        pixels, labels = item
         # Workers send bytes, a quarter the size of floats, and these go straight to pinned memory.
         images = torch.empty(pixels.shape, dtype=torch.float32, pin_memory=pin_memory)
-        segment, domain, index = reader.locate(k)
-        labels = [dataset.domains[d].labels[i] for d, i in zip(domain, index, strict=True)]
-        yield Batch(images.copy_(pixels).div_(255), torch.tensor(labels), segment, domain, index)
+        images.copy_(pixels).div_(255)
+        yield Batch(images, labels.long(), *reader.locate(k))
 
 
 class Reader:
-    """Item k is the k-th batch as uint8 (B, 3, H, W), or the message of what went wrong."""
+    """Item k is the k-th batch's uint8 pixels (B, 3, H, W) and labels, or what went wrong."""
 
     def __init__(self, domains: list[Domain], segments: Sequence[Segment], size: int) -> None:
         if size < 1:
             raise ValueError(f"--batch-size must be at least 1, not {size}")
         self.domains, self.segments, self.size = domains, segments, size
-        self.starts = np.cumsum([0] + [-(-len(segment) // size) for segment in segments])
+        batches = [math.ceil(len(segment) / size) for segment in segments]
+        self.starts = np.cumsum([0, *batches])  # each segment's first batch, and then the total
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def locate(self, k: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """Batch k's segment, and the domain and index of each of its images."""
         number = int(self.starts.searchsorted(k, side="right")) - 1
-        segment, start = self.segments[number], (k - self.starts[number]) * self.size
+        segment = self.segments[number]
+        start = (k - self.starts[number]) * self.size
         rows = slice(start, start + self.size)
         return number, segment.domain[rows], segment.index[rows]
 
-    def __getitem__(self, k: int) -> torch.Tensor | str:
+    def __getitem__(self, k: int) -> tuple[torch.Tensor, torch.Tensor] | str:
         _, domain, index = self.locate(k)
+        images, labels = [], []
         try:
-            images = [self.domains[d][i] for d, i in zip(domain, index, strict=True)]
+            for d, i in zip(domain, index, strict=True):
+                images.append(self.domains[d][i].transpose(2, 0, 1))
+                labels.append(self.domains[d].label(i))
         except ValueError as error:
             return str(error)  # if raised, DataLoader would add the worker's traceback to it
-        pixels = np.empty((len(images), 3, *images[0].shape[:2]), np.uint8)
-        return torch.from_numpy(np.stack([x.transpose(2, 0, 1) for x in images], out=pixels))
+        pixels = np.empty((len(images), *images[0].shape), np.uint8)  # contiguous, unlike `images`
+        np.stack(images, out=pixels)
+        return torch.from_numpy(pixels), torch.from_numpy(np.stack(labels))
 
 
 def ignore_interrupts(worker: int) -> None:
@@ -445,7 +539,66 @@ def ignore_interrupts(worker: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
+# Decoding
+
+
+def read_image(
+    path: PathLike, size: Size | None, upright: bool = True, margin: bool = True
+) -> np.ndarray:
+    """An image file as uint8 (H, W, 3), at its own size if none is given. See `fit`."""
+    with open_image(path, upright) as image:
+        return np.asarray(fit(to_rgb(image), size or image.size, margin))
+
+
+def read_mask(path: PathLike, outputs: int | None) -> np.ndarray:
+    """A mask file's class numbers as int32 (H, W), with -1 where it says to ignore."""
+    with open_image(path) as image:
+        if has_class_numbers_as_colours(image, outputs):
+            image = image.convert("L")
+        if image.mode == "LA":
+            image = image.getchannel("L")
+        mode, mask = image.mode, np.asarray(image).astype(np.int32)
+    if mask.ndim != 2:
+        raise ValueError(
+            f"the mask {path} is {mode}: save it as a grey or palette PNG of class numbers"
+        )
+    mask[mask == IGNORE] = -1
+    if outputs is not None and mask.max() >= outputs:
+        raise ValueError(
+            f"the mask {path} has class {mask.max()}, but the model's classes are 0 to "
+            f"{outputs - 1}: renumber it, with {IGNORE} for pixels to ignore"
+        )
+    return mask
+
+
+def has_class_numbers_as_colours(image: Image.Image, outputs: int | None) -> bool:
+    """PNG optimizers turn a grey mask into a palette of its few levels, whose indices differ."""
+    if image.mode != "P" or outputs is None:
+        return False
+    colours = np.reshape(image.getpalette() or [], (-1, 3))
+    grey = bool((colours == colours[:, :1]).all())
+    return grey and 0 < colours[colours != IGNORE].max(initial=0) < outputs
+
+
+@contextmanager
+def open_image(path: PathLike, upright: bool = True) -> Iterator[Image.Image]:
+    """The image, turned as its EXIF tag says if `upright`. Errors in the block name the file."""
+    try:
+        # Given the path, Pillow maps a raw TIFF into memory, and scrambles one that is rotated.
+        with open(path, "rb") as file, Image.open(file) as image:
+            if upright:
+                ImageOps.exif_transpose(image, in_place=True)
+            yield image
+    except Image.DecompressionBombError:
+        limit = f"the limit of {MAX_PIXELS:,} pixels, as stored or once resized"
+        raise ValueError(f"the image {path} is past {limit}: shrink or crop it") from None
+    except Exception as error:  # Pillow's decoders raise many types
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"cannot read {path} ({cause}): replace or remove it") from None
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
+    """Any mode as 8-bit RGB. Deeper pixels are scaled by their format's range."""
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range; use 8 or 16 bits")
     tiff = getattr(image, "tag_v2", {})
@@ -459,21 +612,62 @@ def to_rgb(image: Image.Image) -> Image.Image:
                 raise ValueError("its pixels lie outside 0 to 65,535; use 8 or 16 bits")
             bits = 8 if values.max() < 256 else 16
         grey = (values >> (bits - 8)).astype(np.uint8)
-        image = Image.fromarray(~grey if tiff.get(PHOTOMETRIC_INTERPRETATION) == 0 else grey)
+        white_is_zero = tiff.get(PHOTOMETRIC_INTERPRETATION) == 0
+        image = Image.fromarray(255 - grey if white_is_zero else grey)
     image.info.pop("transparency", None)  # dropped anyway, and convert() would warn
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def fit(image: Image.Image, size: int, short_side: int) -> Image.Image:
-    """Resize and centre crop, rounding as torchvision does, unless the size is right already."""
+def fit(
+    image: Image.Image,
+    size: Size,
+    margin: bool = True,
+    resample: Image.Resampling = Image.Resampling.BILINEAR,
+) -> Image.Image:
+    """The whole frame at (width, height), or a square from its centre as torchvision cuts it.
+
+    The square leaves ImageNet's `margin`, 224 of 256 pixels, unless the size is right already.
+    """
+    if not isinstance(size, int):
+        if size[0] * size[1] > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        return image.resize(size, resample)
     if image.size == (size, size):
         return image
+    short_side = size * 256 // 224 if margin else size
     width, height = (short_side * side // min(image.size) for side in image.size)
-    if width * height > MAX_PIXELS:
-        raise Image.DecompressionBombError
     left, top = round((width - size) / 2), round((height - size) / 2)
-    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    image = fit(image, (width, height), resample=resample)
     return image.crop((left, top, left + size, top + size))
+
+
+# Finding the files
+
+
+def locate(
+    name: str,
+    root: PathLike,
+    corruptions: Sequence[str],
+    severity: int,
+    order: int | None,
+    subset: PathLike | None,
+) -> tuple[Path, list[tuple[str, Path]]]:
+    """The data set's own folder, and each domain's name with its folder or CIFAR file."""
+    require(name, [*SOURCES, "folder"], "data set")
+    require(severity, range(1, 6), "severity")
+    corrupted = name in CORRUPTED_IMAGENETS or name in CIFAR
+    if not corrupted and (corruptions or order is not None):
+        raise ValueError(f"{name} has no corruptions: leave out --corruption and --order")
+    if subset is not None and name in CIFAR:
+        raise ValueError(f"{name} has no image files for --subset to list: use --limit")
+    root = find_root(name, Path(root).expanduser().absolute())
+    if not corrupted:
+        return root, [(name, root)]
+    wanted = corruption_names(name, order, corruptions)
+    paths = {"clean": find_clean(name, root)} if "clean" in wanted else {}
+    if shifts := [corruption for corruption in wanted if corruption != "clean"]:
+        paths |= find_corruptions(name, root, shifts, severity)
+    return root, [(corruption, paths[corruption]) for corruption in wanted]
 
 
 def find_root(name: str, root: Path) -> Path:
@@ -482,36 +676,40 @@ def find_root(name: str, root: Path) -> Path:
         raise ValueError(f"{root} is not a folder: {download(name)}")
     if name == "folder":
         return root.resolve()
-    while inner := [p for p in entries(root) if plain(p.name) in SOURCES[name][1] and p.is_dir()]:
+    _, own_names = SOURCES[name]
+    while inner := [p for p in entries(root) if plain(p.name) in own_names and p.is_dir()]:
         root = inner[0]
-    for other, (_, aliases) in SOURCES.items():
-        if other != name and plain(root.name) in aliases:
+    for other, (_, other_names) in SOURCES.items():
+        if other != name and plain(root.name) in other_names:
             raise ValueError(f"{root} is named like {other}, not {name}: check --dataset")
     return root
+
+
+def find_clean(name: str, root: Path) -> Path:
+    """The clean images, which the user may add beside the corruptions."""
+    clean = child(root, "clean.npy" if name in CIFAR else "clean")
+    if not clean.exists():
+        what = "test set in its usual order" if name in CIFAR else "validation set's class folders"
+        raise ValueError(f"{name} comes without clean images: save or link its {what} as {clean}")
+    return clean
 
 
 def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) -> dict[str, Path]:
     """Each wanted corruption's folder of that severity, or its CIFAR file."""
     known = {plain(c): c for c in (CORRUPTIONS_3D if name == "imagenet-3dcc" else CORRUPTIONS)}
-    clean = child(root, "clean.npy" if name in CIFAR else "clean")  # which the user may add
-    if "clean" in wanted and not clean.exists():
-        what = "test set in its usual order" if name in CIFAR else "validation set's class folders"
-        raise ValueError(f"{name} comes without clean images: save or link its {what} as {clean}")
-    shifts = [c for c in wanted if c != "clean"]
-    paths = entries(root)  # and, for archives unpacked into a folder each, one level down:
-    paths += [q for p in paths if plain(p.name) in [*ARCHIVES, *known] for q in entries(p)]
-    found: dict[str, dict[int, Path]] = {}
+    paths = entries(root)
+    for path in entries(root):
+        if plain(path.name) in [*ARCHIVES, *known]:  # an archive unpacked into a folder of its own
+            paths += entries(path)
+    found: dict[str, dict[int, Path]] = {}  # by corruption and severity
     for path in paths:
-        if name in CIFAR:
-            levels = dict.fromkeys(range(1, 6), path) if path.suffix.lower() == ".npy" else {}
-        else:
-            levels = {s: path / str(s) for s in range(1, 6) if os.path.isdir(path / str(s))}
-        if levels and plain(path.stem) in known:
+        if plain(path.stem) in known and (levels := severities(name, path)):
             found.setdefault(known[plain(path.stem)], {}).update(levels)
-    if shifts and not found:
-        example = f"{shifts[0]}.npy" if name in CIFAR else f"{shifts[0]}/{severity}"
+
+    if not found:
+        example = f"{wanted[0]}.npy" if name in CIFAR else f"{wanted[0]}/{severity}"
         raise ValueError(f"no {example} in {root}, {contents(root)}: {download(name)}")
-    if missing := [c for c in shifts if severity not in found.get(c, {})]:
+    if missing := [c for c in wanted if severity not in found.get(c, {})]:
         have = ", ".join(f"{c} ({' '.join(map(str, sorted(found[c])))})" for c in found)
         tars = [f"{tar}.tar" for tar, names in ARCHIVES.items() if set(names) & set(missing)]
         rest = ", ".join(tars) if name == "imagenet-c" else "the rest"
@@ -519,7 +717,77 @@ def find_corruptions(name: str, root: Path, wanted: list[str], severity: int) ->
             f"{root} lacks severity {severity} of {', '.join(missing)}. It has {have}: choose "
             f"with --corruption and --severity, or download {rest} from {SOURCES[name][0]}"
         )
-    return {c: found[c][severity] if c in shifts else clean for c in wanted}
+    return {corruption: found[corruption][severity] for corruption in wanted}
+
+
+def severities(name: str, path: Path) -> dict[int, Path]:
+    """Where each severity is, in one corruption's folder or CIFAR file."""
+    if name in CIFAR:
+        return dict.fromkeys(range(1, 6), path) if path.suffix.lower() == ".npy" else {}
+    return {level: path / str(level) for level in range(1, 6) if (path / str(level)).is_dir()}
+
+
+def list_images(name: str, folder: Path, subset: PathLike | None) -> list[str]:
+    """The relative names of one domain's images."""
+    images = list(walk(folder))
+    if name != "folder":
+        images = [image for image in images if WNID.fullmatch(top_folder(image))]
+    if not images:
+        layout = "image files" if name == "folder" else "images in folders such as n01443537"
+        raise ValueError(f"no {layout} in {folder}, {contents(folder)}: {download(name)}")
+    return images if subset is None else select(images, subset, folder)
+
+
+def has_masks(root: Path) -> bool:
+    return child(root, "images").is_dir() and child(root, "masks").is_dir()
+
+
+def find_masks(root: Path, images: list[str]) -> list[str]:
+    """For each image, the path of the PNG file in masks/ that has its name."""
+    folder = child(root, "masks")
+    wanted = [os.path.splitext(image)[0] + ".png" for image in images]
+    masks = list(walk(folder))
+    positions = match(wanted, masks)
+    for image, mask in zip(images, wanted, strict=True):
+        if len(positions[mask]) != 1:
+            path = child(root, "images") / image
+            raise ValueError(f"{path} has no mask: save one as {folder / mask}")
+    return [os.path.join(folder, masks[positions[mask][0]]) for mask in wanted]
+
+
+# Labelling them
+
+
+def load_imagenet(
+    name: str, places: list[tuple[str, Path]], severity: int, subset: PathLike | None, size: Size
+) -> Dataset:
+    keep = kept_classes(name)
+    classes = [wnid for label, wnid in enumerate(wnids()) if keep is None or label in keep]
+    domains: list[Domain] = []
+    sample = None
+    for domain_name, folder in places:
+        images = list_images(name, folder, subset)
+        labels = label_files(images, classes, f"{name}'s classes: check --dataset", folder)
+        # Published figures ignore EXIF rotation, and corrupted images were cropped by their makers.
+        corrupted = name in CORRUPTED_IMAGENETS and domain_name != "clean"
+        domain = FileDomain(
+            domain_name, images, labels, folder, size, upright=False, margin=not corrupted
+        )
+        if corrupted:
+            domain.severity = severity
+            sample = folder / images[0]
+        domains.append(domain)
+    if sample is not None:
+        warn_unless_224(sample)
+    return Dataset(domains, classes, keep_logits=keep)
+
+
+def warn_unless_224(path: Path) -> None:
+    # If the file cannot be read, the stream will say so.
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
+        if image.size != (224, 224):
+            message = f"{path} is {image.width}x{image.height}, not the usual 224x224"
+            warnings.warn(f"{message}: results may differ from published ones", stacklevel=4)
 
 
 def load_cifar(name: str, root: Path, paths: list[tuple[str, Path]], severity: int) -> Dataset:
@@ -539,49 +807,131 @@ def map_array(path: Path, name: str) -> np.ndarray:
         raise ValueError(f"{path} is missing or damaged: {download(name)}") from None
 
 
-def label_folder(
-    root: Path, files: list[str], classes: PathLike | None
-) -> tuple[list[str], list[int]]:
-    """Class names and labels for a user's own folder."""
+def load_folder(
+    root: Path, subset: PathLike | None, classes: PathLike | None, size: Size, outputs: int | None
+) -> Dataset:
+    """A user's own folder: images and masks, unlabelled frames, or one folder for each class."""
     names = [] if classes is None else read_list(classes)
-    used = sorted({file.partition("/")[0] for file in files if "/" in file})
-    if not used:
-        return names, [-1] * len(files)
-    if loose := [file for file in files if "/" not in file]:
+    if has_masks(root):
+        images = list_images("folder", child(root, "images"), subset)
+        domain = MaskDomain(root, images, size, outputs or len(names) or None)
+        refuse_black_and_white(domain)
+        return Dataset([domain], names, masks=True)
+
+    images = list_images("folder", root, subset)
+    folders = sorted({top_folder(image) for image in images} - {""})
+    if not folders:
+        frames = FileDomain(root.name, images, [-1] * len(images), root, size)
+        return Dataset([frames], names, labelled=False)
+    if loose := [image for image in images if not top_folder(image)]:
         raise ValueError(
-            f"{root} has both loose images ({few(loose)}) and class folders ({few(used)}): "
+            f"{root} has both loose images ({few(loose)}) and class folders ({few(folders)}): "
             "move one kind away, or list the images to use with --subset"
         )
+
+    listed = all(match(folders, names).values())
+    imagenet = any(WNID.fullmatch(folder) for folder in folders)
+    if not (listed or imagenet):
+        refuse_other_layouts(root, images, outputs)
     if names:
         among = f"the lines of {classes} ({few(names)}): give each a line with its name alone"
-        return names, label_files(files, names, among, root)
-    remedy = "give the model's class names, in order, with --classes"
-    if any(re.fullmatch(r"[nN]\d{8}", folder) for folder in used):
-        return wnids(), label_files(files, wnids(), f"ImageNet's classes: {remedy}", root)
+    elif imagenet:
+        names, among = wnids(), f"ImageNet's classes: {NAME_THE_CLASSES}"
+    else:
+        names, among = folder_classes(root, folders, outputs), f"its classes: {NAME_THE_CLASSES}"
+    labels = label_files(images, names, among, root)
+    return Dataset([FileDomain(root.name, images, labels, root, size)], names)
+
+
+def refuse_black_and_white(domain: MaskDomain) -> None:
+    """An object drawn in white would be ignored. The first mask with a class ends the search."""
+    white = None
+    for path in domain.masks:
+        mask = read_mask(path, domain.outputs)
+        if mask.max() > 0:
+            return
+        if mask.min() < 0:
+            white = path
+    if white is not None:
+        raise ValueError(
+            f"the masks, such as {white}, hold only 0 and {IGNORE}, which means ignore: "
+            "save the object's pixels as 1"
+        )
+
+
+def refuse_other_layouts(root: Path, images: list[str], outputs: int | None) -> None:
+    """Folders that are splits, domains or kinds of file would give wrong labels and no error."""
+    inner: dict[str, set[str]] = {}  # for each folder, the names of the folders in it
+    for image in images:
+        folder, *rest = image.split("/")
+        inner.setdefault(folder, set()).update(rest[:-1][:1])
+    folders = sorted(inner)
+    otherwise = "If they are classes, name them with --classes"
+
+    for folder in folders:
+        if plain(folder) in IMAGE_FOLDERS:
+            raise ValueError(
+                f"{root} holds {few(folders)}, which are not classes: give {root / folder} as the "
+                f"folder or, to segment, name two folders images and masks. {otherwise}"
+            )
+
+    splits = [folder for folder in folders if SPLIT.fullmatch(folder)]
+    held_out = [folder for folder in splits if "train" not in folder.lower()]
+    if len(splits) > 1 and held_out:  # a train, and a steam_train, may be classes
+        raise ValueError(
+            f"{root} holds splits ({few(splits)}), not classes: give one as the folder, such as "
+            f"{root / held_out[0]}. {otherwise}"
+        )
+
+    counts = Counter(name for names in inner.values() for name in names)
+    repeated = sorted(name for name, count in counts.items() if count > 1)
+    only_the_outer_fit = len(folders) == outputs and len(counts) != outputs
+    if repeated and len(counts) > 1 and not only_the_outer_fit:
+        example = next(folder for folder in folders if repeated[0] in inner[folder])
+        raise ValueError(
+            f"the folders of {root} ({few(folders)}) each hold a data set ({few(repeated)}): "
+            f"give one as the folder, such as {root / example}. {otherwise}"
+        )
+
+
+def folder_classes(root: Path, used: list[str], outputs: int | None) -> list[str]:
+    """Class names by label, from the folders' names alone. `used` are known to hold images."""
     names = [path.name for path in entries(root) if path.is_dir()]
-    if empty := [name for name in names if name not in used and not any(walk(root / name))]:
-        raise ValueError(f"{root} has folders without images ({few(empty)}): remove, or {remedy}")
     if len(names) == 1:
-        inner = root / names[0]
-        raise ValueError(f"{inner} is the only class folder: use it as --data-root, or {remedy}")
+        raise ValueError(
+            f"{root / names[0]} is the only class folder: use it as --data-root, "
+            f"or {NAME_THE_CLASSES}"
+        )
+    if outputs is not None and all(name.isdecimal() for name in names):
+        by_number = {int(name): name for name in names}
+        if len(by_number) == len(names) < outputs and max(by_number) < outputs:  # some are absent
+            return [by_number.get(label, str(label)) for label in range(outputs)]
+    if empty := [name for name in names if name not in used and not any(walk(root / name))]:
+        raise ValueError(
+            f"{root} has folders without images ({few(empty)}): remove, or {NAME_THE_CLASSES}"
+        )
+
+    # ImageFolder sorts names as text, so it puts 10 before 2, and class10 before class2.
     numbers = [int(found[0]) for name in names if (found := re.search(r"\d+", name))]
-    if len(numbers) == len(names) and numbers != sorted(numbers):  # ImageFolder puts 10 before 2
-        low, high, last = min(numbers), max(numbers), len(names) - 1
-        if by_number := all(map(str.isdecimal, names)):
-            if sorted(numbers) != [*range(len(names))]:
-                span = f"numbered {low} to {high}, not 0 to {last}"
-                raise ValueError(f"the folders of {root} are {span}: {remedy}")
-            names.sort(key=int)
-        if high - low == last:
-            how = "by number, unlike ImageFolder" if by_number else "as text, not by their numbers"
-            message = f"sorting the folders of {root} {how}: if the model was not trained that way"
-            warnings.warn(f"{message}, {remedy}", stacklevel=3)
-    return names, label_files(files, names, f"its classes: {remedy}", root)
+    if len(numbers) < len(names) or numbers == sorted(numbers):
+        return names
+    low, high, last = min(numbers), max(numbers), len(names) - 1
+    how = "as text, not by their numbers"
+    if all(name.isdecimal() for name in names):
+        if sorted(numbers) != list(range(len(names))):
+            span = f"numbered {low} to {high}, not 0 to {last}"
+            raise ValueError(f"the folders of {root} are {span}: {NAME_THE_CLASSES}")
+        names.sort(key=int)
+        how = "by number, unlike ImageFolder"
+    if high - low == last:
+        message = f"sorting the folders of {root} {how}: if the model was not trained that way"
+        warnings.warn(f"{message}, {NAME_THE_CLASSES}", stacklevel=4)
+    return names
 
 
 def label_files(files: list[str], names: list[str], among: str, root: Path) -> list[int]:
     """For each file, the position of its top folder in `names`."""
-    tops = [file.partition("/")[0] for file in files]
+    tops = [top_folder(file) for file in files]
     positions = match(sorted(set(tops)), names)
     if unknown := [top for top, found in positions.items() if not found]:
         raise ValueError(f"{root} has folders ({few(unknown)}) that are not among {among}")
@@ -590,13 +940,36 @@ def label_files(files: list[str], names: list[str], among: str, root: Path) -> l
     return [positions[top][0] for top in tops]
 
 
-def select(files: list[str], listed: list[str], source: str, root: Path) -> list[str]:
+def wnids() -> list[str]:
+    """ImageNet's 1,000 class folders, by label."""
+    return list(imagenet_info().label_names())  # a copy, which the caller may change
+
+
+@cache
+def imagenet_info() -> Any:
+    from timm.data import ImageNetInfo  # slow to import
+
+    return ImageNetInfo("imagenet-1k")
+
+
+def kept_classes(name: str) -> list[int] | None:
+    """The 200 of ImageNet's labels that ImageNet-R or ImageNet-A uses, from timm's lists."""
+    if name not in ("imagenet-r", "imagenet-a"):
+        return None
+    path = resources.files("timm") / f"data/_info/{name.replace('-', '_')}_indices.txt"
+    return [int(label) for label in path.read_text().split()]
+
+
+# Names and lists, as people save them
+
+
+def select(files: list[str], subset: PathLike, root: Path) -> list[str]:
     """The files that a subset list names, in its order."""
-    listed = [line.replace("\\", "/").removeprefix("./") for line in listed]
+    listed = [line.replace("\\", "/").removeprefix("./") for line in read_list(subset)]
     positions = match(listed, files)
     if missing := [line for line in listed if len(positions[line]) != 1]:
         raise ValueError(
-            f"{root} lacks {len(missing)} of the {len(listed)} images in {source} "
+            f"{root} lacks {len(missing)} of the {len(listed)} images in {subset} "
             f"({few(missing)}): each line must be a path within it, such as {files[0]}"
         )
     return [files[positions[line][0]] for line in listed]
@@ -607,8 +980,12 @@ def match(wanted: list[str], names: list[str]) -> dict[str, list[int]]:
     positions: dict[str, list[int]] = {}
     for i, name in enumerate(names):
         positions.setdefault(fold(name), []).append(i)
-    close = {name: positions.get(fold(name), []) for name in wanted}
-    return {name: [i for i in close[name] if names[i] == name] or close[name] for name in wanted}
+    found = {}
+    for name in wanted:
+        close = positions.get(fold(name), [])
+        exact = [i for i in close if names[i] == name]
+        found[name] = exact or close
+    return found
 
 
 def read_list(path: PathLike) -> list[str]:
@@ -630,21 +1007,15 @@ def walk(folder: PathLike, prefix: str = "", parents: tuple[str, ...] = ()) -> I
         return
     found = [entry for entry in os.scandir(folder) if visible(entry.name)]
     images = [e.name for e in found if e.name.lower().endswith(EXTENSIONS) and not e.is_dir()]
-    yield from (prefix + name for name in sorted(images, key=None if prefix else natural))
+    for name in sorted(images) if prefix else sorted(images, key=natural):
+        yield prefix + name
     for name in sorted(entry.name for entry in found if entry.is_dir()):
         yield from walk(os.path.join(folder, name), f"{prefix}{name}/", (*parents, real))
 
 
-def wnids() -> list[str]:
-    """ImageNet's 1,000 class folders, by label."""
-    return list(imagenet_info().label_names())  # a copy, which the caller may change
-
-
-@cache
-def imagenet_info() -> Any:
-    from timm.data import ImageNetInfo  # slow to import
-
-    return ImageNetInfo("imagenet-1k")
+def top_folder(file: str) -> str:
+    """The first folder of a relative name, or "" if it has none."""
+    return file.partition("/")[0] if "/" in file else ""
 
 
 def entries(folder: Path) -> list[Path]:
@@ -652,6 +1023,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def child(folder: Path, name: str) -> Path:
+    """`folder / name`, in whatever letter case it has on disk."""
     return next((path for path in entries(folder) if path.name.lower() == name), folder / name)
 
 
@@ -670,11 +1042,13 @@ def fold(name: str) -> str:
 
 
 def plain(name: str) -> str:
+    """ImageNet-C, imagenet_c and ImageNetC are one name."""
     return re.sub("[-_ ]", "", name.lower())
 
 
 def few(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if names[3:] else "")
+    shown = ", ".join(repr(name) for name in names[:3])
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
 
 
 def contents(folder: Path) -> str:

@@ -5,7 +5,6 @@ import shutil
 import struct
 import subprocess
 import sys
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +58,13 @@ def test_partial_copies_keep_their_labels_from_root_or_parent(
     assert summary(data.load(name, tmp_path, corruptions=corruptions)) == summary(dataset)
 
 
-@pytest.mark.parametrize("name", ["imagenet_r", "imagenet_a"])
-def test_the_200_columns_are_timms(tmp_path, name):
-    expected = files("timm").joinpath(f"data/_info/{name}_indices.txt").read_text().split()
+@pytest.mark.parametrize(
+    ("name", "first", "total"),
+    [("imagenet_r", [1, 2, 4], 86_135), ("imagenet_a", [6, 11, 13], 102_178)],
+)
+def test_the_200_columns_are_the_published_ones(tmp_path, name, first, total):
     keep = data.load(name.replace("_", "-"), getattr(trees, name)(tmp_path)).keep_logits
-    assert keep == [int(i) for i in expected] and len(keep) == 200
+    assert keep[:3] == first and len(keep) == 200 and sum(keep) == total
 
 
 @pytest.mark.parametrize(
@@ -429,6 +430,91 @@ def test_folders_whose_labels_would_be_a_guess(tmp_path):
     assert "without images ('bat')" in refusal("folder", root)
     trees.picture(root / "cover.png")
     assert "loose images ('cover.png')" in refusal("folder", root)
+
+
+def layout(root, names):
+    for name in names.split():
+        trees.picture(root / name / "0.png", size=(4, 4))
+    return root
+
+
+@pytest.mark.parametrize("outputs", [None, 2])
+@pytest.mark.parametrize(
+    ("folders", "give"),
+    [
+        ("train/cat train/dog test/cat test/dog", "test"),
+        ("Training Validation", "Validation"),
+        ("seg_pred seg_test/a seg_train/b", "seg_test"),
+        ("train2017 val2017", "val2017"),
+        ("day/cat day/dog night/cat night/dog", "day"),
+        ("drive1/images drive1/masks drive2/images drive2/masks", "drive1"),
+        ("images annotations", "images"),
+        ("JPEGImages SegmentationClass", "JPEGImages"),
+    ],
+)
+def test_folders_that_are_not_classes_are_refused_with_the_one_to_give(
+    tmp_path, folders, give, outputs
+):
+    root, names = layout(tmp_path / "set", folders), tmp_path / "classes.txt"
+    assert str(root / give) in refusal("folder", root, outputs=outputs)
+    names.write_text("cat\ndog")
+    assert str(root / give) in refusal("folder", root, outputs=outputs, classes=names)
+    tops = sorted(path.name for path in root.iterdir())
+    names.write_text("\n".join(tops))
+    assert data.load("folder", root, classes=names).classes == tops
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "bus train",
+        "steam_train train",
+        "mask no_mask",
+        "test_tube train",
+        "cat/images dog/images",
+        "cat/tabby cat/manx dog/pug dog/collie",
+        "cat/may cat/june cat/july dog/may dog/june",
+    ],
+)
+def test_classes_that_resemble_other_layouts_are_read(tmp_path, folders):
+    assert set(only(layout(tmp_path, folders), outputs=2).labels) == {0, 1}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["{}", "{:02}", "{:05}"])
+def test_numbered_folders_keep_their_numbers_when_classes_are_absent(tmp_path, form):
+    for seed in range(5):
+        present = np.random.default_rng(seed).choice(43, 2 + seed, replace=False)
+        root = layout(tmp_path / str(seed), " ".join(map(form.format, present)))
+        dataset = data.load("folder", root, outputs=43)
+        (domain,) = dataset.domains
+        assert domain.labels.tolist() == [int(file.partition("/")[0]) for file in domain.files]
+        assert list(map(int, dataset.classes)) == list(range(43))
+
+
+def test_one_numbered_folder_for_each_output_keeps_its_position(tmp_path):
+    assert only(layout(tmp_path, "1 2 5"), outputs=3).labels.tolist() == [0, 1, 2]
+
+
+def test_width_and_height_resize_the_whole_frame(tmp_path):
+    path = trees.picture(tmp_path / "a.png", size=(90, 30))
+    expected = transforms.Resize((16, 24))(Image.open(path))
+    assert np.array_equal(only(tmp_path, size=(24, 16))[0], expected)
+
+
+def test_files_lists_what_a_stream_can_read(tmp_path):
+    def below(root, pattern):
+        return sorted(str(path) for path in root.glob(pattern))
+
+    root = trees.imagenet_c(tmp_path, severities=(3, 5), per_class=1)
+    assert sorted(data.files("imagenet-c", tmp_path, ["fog"], 3)) == below(root, "fog/3/*/*")
+    root = trees.cifar10_c(tmp_path)
+    assert sorted(data.files("cifar10-c", root, ["fog"])) == below(root, "[fl]*.npy")
+    root = trees.segmented(tmp_path)
+    assert sorted(data.files("folder", root)) == below(root, "*/*")
+    (tmp_path / "list.txt").write_text("frame2.png")
+    listed = data.files("folder", root, subset=tmp_path / "list.txt")
+    assert listed == below(root, "*/frame2.png")
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

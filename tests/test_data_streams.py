@@ -32,17 +32,51 @@ def test_lprs_orders():
     assert standard[:2] == ["gaussian_noise", "shot_noise"] and len(standard) == 15
     assert data.corruption_names("cifar100-c", 0)[:3] == ["motion_blur", "snow", "fog"]
     assert data.corruption_names("imagenet-3dcc", 0)[:3] == ["flash", "h265_abr", "far_focus"]
-    last = [standard.index(name) for name in data.corruption_names("folder", 5)]
-    assert last == [5, 2, 9, 7, 1, 3, 6, 11, 10, 12, 13, 8, 4, 0, 14]
-    for name in "imagenet-c", "imagenet-3dcc":
-        assert len({tuple(data.corruption_names(name, k)) for k in range(6)}) == 6
     chosen = ["spatter", "fog", "snow"]
     assert data.corruption_names("imagenet-c", 0, chosen) == ["snow", "fog", "spatter"]
+
+
+def test_all_of_lprs_orders_as_positions_in_the_standard_one():
+    published = {
+        "imagenet-c": [
+            [5, 7, 9, 1, 3, 11, 6, 10, 8, 12, 4, 0, 13, 14, 2],
+            [10, 13, 0, 5, 6, 4, 2, 14, 3, 12, 1, 8, 7, 9, 11],
+            [14, 1, 6, 8, 11, 9, 3, 12, 0, 10, 4, 2, 13, 7, 5],
+            [13, 4, 6, 7, 9, 2, 10, 5, 8, 14, 0, 1, 11, 3, 12],
+            [8, 2, 14, 11, 6, 4, 13, 7, 3, 5, 10, 12, 1, 9, 0],
+            [5, 2, 9, 7, 1, 3, 6, 11, 10, 12, 13, 8, 4, 0, 14],
+        ],
+        "imagenet-3dcc": [
+            [4, 6, 1, 2, 9, 11, 5, 0, 8, 7, 10, 3],
+            [11, 7, 9, 6, 10, 1, 3, 5, 8, 2, 4, 0],
+            [9, 2, 5, 11, 3, 10, 7, 6, 0, 1, 8, 4],
+            [11, 3, 6, 0, 9, 7, 2, 5, 4, 10, 8, 1],
+            [2, 0, 6, 4, 10, 1, 3, 9, 7, 5, 8, 11],
+            [8, 5, 0, 2, 10, 11, 7, 6, 3, 1, 9, 4],
+        ],
+    }
+    for name, orders in published.items():
+        standard = data.corruption_names(name)
+        for k, positions in enumerate(orders):
+            assert data.corruption_names(name, k) == [standard[i] for i in positions]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_recorded_follows_the_file_names_across_the_classes(tmp_path, seed):
+    labels = np.random.default_rng(seed).permutation(np.arange(12) % 3).tolist()
+    for frame, label in enumerate(labels):
+        trees.picture(tmp_path / "abc"[label] / f"frame{frame}.png", size=(4, 4))
+    dataset = data.load("folder", tmp_path, size=4)
+    (batch,) = data.stream(dataset, data.plan(dataset, "recorded", seed=seed, limit=11))
+    names = [dataset.domains[0].files[i][2:] for i in batch.index]
+    assert names == [f"frame{frame}.png" for frame in range(11)]
+    assert batch.labels.tolist() == labels[:11]
 
 
 @pytest.mark.parametrize(
     ("protocol", "expected"),
     [
+        ("recorded", [("a", True, True), ("b", True, True)]),
         ("reset", [("a", True, True), ("b", True, True)]),
         ("continual", [("a", False, True), ("b", False, True)]),
         ("mixed", [("mixed", False, True)]),

@@ -87,3 +87,16 @@ def frames(parent, count=12, size=(224, 224)):
     for i in range(count):
         picture(root / f"frame{i + 1}.png", i, size)
     return root
+
+
+def segmented(parent, count=3, size=(32, 16), classes=3):
+    """Grey masks of upright stripes, whose top row is to be ignored, and images that show them."""
+    root = Path(parent, "drive")
+    for folder in "images", "masks":
+        (root / folder).mkdir(parents=True)
+    for i in range(count):
+        mask = np.tile((np.arange(size[0]) // 4 + i) % classes, (size[1], 1)).astype(np.uint8)
+        Image.fromarray(mask * (255 // classes)).save(root / f"images/frame{i + 1}.png")
+        mask[0] = 255
+        Image.fromarray(mask).save(root / f"masks/frame{i + 1}.png")
+    return root

@@ -4,8 +4,10 @@ Frames are cut and pasted on the pixel grid. Resampling would smooth away noise 
 """
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,27 +38,33 @@ def build(
     if scene_length is not None and not (protocol in FILMED and 1 <= scene_length <= 1000):
         raise ValueError("--scene-length takes 1 to 1000, and only with video or fixed-camera")
     dataset = gradual(load) if protocol == "gradual" else load(severity)
-    options: Any = {"seed": seed, "keep_order": keep_order, "dirichlet": dirichlet}
-    segments = data.plan(
-        dataset, protocol if protocol in data.PROTOCOLS else "reset", limit=limit, **options
-    )
-    if protocol in ("gradual", *FILMED):
-        segments = onward(data.plan(dataset, "continual", **options), limit)
-    if protocol in FILMED:
-        camera, frames = Video if protocol == "video" else FixedCamera, scene_length or 8
-        dataset = replace(dataset, domains=[camera(d, frames, seed) for d in dataset.domains])
-        segments = [filmed(segment, frames, protocol) for segment in segments]
+    if dataset.masks and protocol in (*FILMED, "one-class"):
+        raise ValueError(f"{protocol} cannot use masks: choose another, such as recorded")
+    plan = partial(data.plan, dataset, seed=seed, keep_order=keep_order, dirichlet=dirichlet)
+    if protocol in data.PROTOCOLS:
+        return dataset, plan(protocol, limit=limit)
+
+    segments = plan("reset", limit=limit)  # which also checks the limit
+    domains = dataset.domains
+    if protocol == "gradual":
+        segments = onward(plan("continual"), limit)
+    elif protocol in FILMED:
+        camera = Video if protocol == "video" else FixedCamera
+        frames = scene_length or 8
+        segments = [filmed(s, frames, protocol) for s in onward(plan("continual"), limit)]
+        domains = [camera(domain, frames, seed) for domain in domains]
     elif protocol == "one-class":
-        segments = one_class(dataset, data.plan(dataset, "reset", **options), seed, limit)
+        segments = one_class(dataset, plan("reset"), seed, limit)
     elif protocol == "still":
         segments = [showing(s, s.index[:1].repeat(len(s))) for s in segments]
     elif protocol == "glitches":
-        segments = [with_bursts(s, len(d)) for s, d in zip(segments, dataset.domains, strict=True)]
-        dataset = replace(dataset, domains=[Glitches(domain) for domain in dataset.domains])
-    return dataset, segments
+        segments = [with_bursts(s, len(d)) for s, d in zip(segments, domains, strict=True)]
+        domains = [Glitches(domain) for domain in domains]
+    return replace(dataset, domains=domains), segments
 
 
 def showing(segment: Segment, index: np.ndarray, **changes: Any) -> Segment:
+    """The segment, with other images of its one domain."""
     return replace(segment, domain=np.full(len(index), segment.domain[0]), index=index, **changes)
 
 
@@ -68,9 +76,13 @@ def gradual(load: Callable[[int], Dataset]) -> Dataset:
     levels |= {severity: load(severity) for severity in range(2, 6)}
     domains = []
     for number, first in enumerate(levels[1].domains):
-        for severity in SEVERITIES if first.severity else [1]:
-            domains.append(domain := copy.copy(levels[severity].domains[number]))
-            domain.name += f" {severity}" if first.severity else ""
+        if not first.severity:
+            domains.append(first)
+            continue
+        for severity in SEVERITIES:
+            domain = copy.copy(levels[severity].domains[number])
+            domain.name += f" {severity}"
+            domains.append(domain)
     return replace(levels[1], domains=domains)
 
 
@@ -99,11 +111,14 @@ def filmed(segment: Segment, frames: int, protocol: str) -> Segment:
 
 def with_bursts(segment: Segment, n: int) -> Segment:
     """A burst before images 0, 64, 256, 1024 and so on, as numbered by `Glitches` of n images."""
-    index, start, blank = [np.repeat([2 * n, 2 * n + 1], BURST // 2)], 0, BURST // 4
-    while (end := max(4 * start, BURST)) < len(segment):
-        burst = np.repeat([n + segment.index[end - 1], 2 * n, 2 * n + 1], [2 * blank, blank, blank])
+    black, white = 2 * n, 2 * n + 1
+    index = [np.repeat([black, white], BURST // 2)]
+    start, end = 0, BURST
+    while end < len(segment):
+        repeated = n + segment.index[end - 1]
+        burst = np.repeat([repeated, repeated, black, white], BURST // 4)
         index += [segment.index[start:end], burst]
-        start = end
+        start, end = end, 4 * end
     return showing(segment, np.concatenate([*index, segment.index[start:]]))
 
 
@@ -117,7 +132,14 @@ class Glitches(Domain):
 
     def __getitem__(self, i: int) -> np.ndarray:
         n = len(self.source)
-        return self.source[i % n] if i < 2 * n else np.full_like(self.source[0], 255 * (i - 2 * n))
+        if i < 2 * n:
+            return self.source[i % n]
+        return np.full_like(self.source[0], 0 if i == 2 * n else 255)
+
+    def label(self, i: int) -> Any:
+        if i < len(self.source):
+            return self.source.label(i)
+        return np.full_like(self.source.label(0), -1)
 
 
 class FrameNames(Sequence[str]):
@@ -144,10 +166,12 @@ class Video(Domain):
 
     def __getitem__(self, i: int) -> np.ndarray:
         scene, frame = divmod(int(i), self.frames)
-        if (last := self.last)[0] != scene:
-            last = self.last = scene, self.source[scene]
+        last_scene, image = self.last
+        if last_scene != scene:
+            image = self.source[scene]
+            self.last = scene, image
         heading = np.random.default_rng([self.seed, scene]).normal(size=2)
-        return self.shoot(last[1], heading / abs(heading).max(), frame / max(self.frames - 1, 1))
+        return self.shoot(image, heading / abs(heading).max(), frame / max(self.frames - 1, 1))
 
     def shoot(self, image: np.ndarray, heading: np.ndarray, time: float) -> np.ndarray:
         """The frame at a time from 0 to 1. The larger of the heading's two parts is 1 or -1."""
@@ -178,6 +202,6 @@ class FixedCamera(Video):
     def patchwork(self, height: int, width: int) -> np.ndarray:
         """The corners of 16 images, which bear the domain's corruption but show no one class."""
         picks = np.random.default_rng(self.seed).integers(len(self.source), size=(4, 4))
-        corner = np.s_[: -(-height // 4), : -(-width // 4)]
+        corner = np.s_[: math.ceil(height / 4), : math.ceil(width / 4)]
         rows = [np.hstack([self.source[i][corner] for i in row]) for row in picks]
         return np.vstack(rows)[:height, :width]
