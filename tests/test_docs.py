@@ -16,7 +16,8 @@ import trees
 
 import trta_guard
 import trta_runner
-from trta_bench import cli, methods
+from trta_bench import cli
+from trta_bench.run import resolve
 from trta_bench.settings import Settings, given_flags
 
 ROOT = Path(__file__).parents[1]
@@ -130,4 +131,4 @@ def test_links_lead_somewhere_and_commands_parse(page):
         if line.startswith("trta "):
             args = cli.parser().parse_args(shlex.split(line, comments=True)[1:])
             if args.command == "run":
-                methods.check(Settings.from_dict(given_flags(args)))
+                resolve.method(Settings.from_dict(given_flags(args)))

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     **dict.fromkeys([*LIGHT, "models", "report"], LIGHT),
     "streams": {"data"},
     "methods": BUILDING,
-    "run": BUILDING,
+    "run": BUILDING | {"baselines"},
     "sweep": BUILDING | {"run"},
     "speed": BUILDING | {"run"},
     "cli": LIGHT | {"run", "sweep", "report", "speed"},

@@ -8,8 +8,7 @@ import pytest
 import torch
 import trees
 
-from trta_bench import cli, methods, results
-from trta_bench.settings import Settings
+from trta_bench import cli, methods, results, userfiles
 
 ROOT = Path(__file__).parents[1]
 MODEL = """import torch
@@ -68,14 +67,46 @@ def test_a_file_imports_its_neighbours(trta):
     assert trta(model="import my_layers\ndef build(): return Net(my_layers.CLASSES)")["complete"]
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_neighbours_of_the_same_name_are_each_files_own(tmp_path, monkeypatch, late):
+    monkeypatch.setattr("sys.path", sys.path[:])
+    source = "def get():\n import twin\n return twin.N"
+    source = source if late else "import twin\ndef get(): return twin.N"
+    specs = []
+    for n in (1, 2):
+        (folder := tmp_path / f"v{n}").mkdir()
+        (folder / "twin.py").write_text(f"N = {n}")
+        (folder / "mine.py").write_text(source)
+        specs.append(userfiles.split(f"{folder}/mine.py:get"))
+        specs[-1].load()  # as a sweep does, before its first run
+    assert [specs[i].load()() for i in (1, 0, 0, 1)] == [2, 1, 1, 2]
+
+
+def test_a_files_imports_are_found_without_running_it(tmp_path):
+    files = {
+        "mine.py": "import os, torch, tent, trta_bench.cli\nraise OSError\ndef f(): import a",
+        "a.py": "from parts.b import Net\nimport mine",
+        "parts/__init__.py": "",
+        "parts/b.py": "from . import c\nfrom .d import *",
+        "parts/c.py": "def (",
+        "parts/d.py": "",
+        "unused.py": "",
+    }
+    (tmp_path / "parts").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    found = userfiles.split(f"{tmp_path}/mine.py:f").imports()
+    assert found == [tmp_path / name for name in list(files)[1:-1]]
+
+
 @pytest.mark.parametrize("name", ["sar.py:SAR", "augr.py:AUGR", "cema.py:CEMA", "eta.py:ETA"])
 def test_a_copy_of_any_method_file_takes_the_same_arguments(tmp_path, name):
     file = name.partition(":")[0]
     text = (ROOT / file).read_text("utf-8")
     (tmp_path / file).write_text(text, "utf-8")
     values = {"sar.py": {"rho": 0.1}, "augr.py": {"top_k": 3}}.get(file, {"d_margin": 0.3})
-    ours, theirs = (Settings(method, values) for method in (file[:-3], f"{tmp_path}/{name}"))
-    assert methods.split_options(ours) == methods.split_options(theirs)
+    ours, theirs = (methods.choose(method, values) for method in (file[:-3], f"{tmp_path}/{name}"))
+    assert ours.arguments == theirs.arguments
 
 
 @pytest.mark.parametrize("shape", ["-1", "-1, 1"])
@@ -117,7 +148,7 @@ def test_logits_that_are_not_finite_are_reported(trta):
         ("", "def build(depth): ...", "", "must take no arguments"),
         ("", "def build(): Net()", "", "must return an nn.Module, not NoneType"),
         ("", "Net.forward = lambda self, x: (x, x)", "", "returns a tuple, not logits"),
-        ("", "Net.forward = lambda self, x: x", "", "returns the shape (2, 3, 8, 8)"),
+        ("", "Net.forward = lambda self, x: x[:, 0]", "", "returns the shape (2, 8, 8)"),
         ("", "def build(): return nn.Linear(5, 2)", "", "fails on images of shape (2, 3, 8, 8)"),
         ("--image-size 9", "", "", "net.py, line 9: RuntimeError"),
         ("--set scale=0", "", "", "mine.py, line 8: ZeroDivisionError"),

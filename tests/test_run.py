@@ -19,6 +19,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 import data
 from trta_bench import cli, methods, models, paired, results, streams
+from trta_bench.models import deployed
 from trta_bench.run import demo, evaluate
 from trta_bench.settings import DATASETS, PROTOCOLS, Settings
 
@@ -37,7 +38,7 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     torch.manual_seed(0)
     for name in ("test_resnet", "test_vit"):
-        torch.save(models.build(name, 32).state_dict(), home / f"{name}.pt")
+        torch.save(models.find(name).build((32, 32)).state_dict(), home / f"{name}.pt")
     torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), home / "three.pt")
     trees.imagenet_c(home)
     (home / "scenes").mkdir()
@@ -83,9 +84,7 @@ def test_a_result_has_its_promised_keys_and_repeats_exactly(trta):
     assert result["accuracy"] == 100 * np.mean([r["label"] == r["prediction"] for r in predictions])
     assert np.sum(result["domains"][1]["agreement_grid"]["count"]) == 4
     settings = dict(result["settings"])
-    assert (
-        settings.pop("versions")["torch"] and settings.pop("hardware") and settings.pop("weights")
-    )
+    assert all(settings.pop(key) for key in ("versions", "hardware", "weights", "weight_digests"))
     again = evaluate.run(Settings.from_dict(settings | {"workers": 2}), predictions="out.csv")
     assert again["pmi"] == result["pmi"] and rows() == predictions
 
@@ -105,13 +104,14 @@ def test_every_method_runs_and_resets_and_freezes(trta, home, method):
         result = trta(*flags_for(method, home), "--limit", 5, "--protocol", protocol)
         assert result["complete"] and result["images"] == len(rows()) == 10
         assert (result["updates"] > 0) == methods.METHODS[method].learns
-        assert result["settings"]["delay"] == (0 if methods.METHODS[method].baseline else None)
+        in_line = methods.METHODS[method].baseline or method in ("source", "steady")
+        assert result["settings"]["delay"] == (0 if in_line else None)
 
 
 @pytest.mark.parametrize("method", [*methods.METHODS, "tent+augr"])
 def test_every_method_that_the_runner_serves_can_be_guarded(trta, home, method):
     flags = [*flags_for(method, home), "--guard", "--delay", len(method) % 2, "--batch-size", 56]
-    if getattr(methods.parse(method)[0].cls, "inline_only", None):
+    if methods.choose(method).inline_only:
         assert "cannot run under the guard" in trta(*flags, status=1)
     else:
         result = trta(*flags, dataset=("folder", home / "scenes"))
@@ -169,7 +169,7 @@ def test_a_fixed_delay_on_cuda_is_deterministic_from_the_first_gradient(monkeypa
         raise LookupError(torch.are_deterministic_algorithms_enabled())
 
     monkeypatch.setattr("trta_bench.machine.choose_device", torch.device)
-    monkeypatch.setattr("trta_bench.run.experiment.shifted_stream", stop)
+    monkeypatch.setattr("trta_bench.run.resolve.test_stream", stop)
     with pytest.raises(LookupError, match=str(delay is not None)):
         evaluate.run(Settings("eata", delay=delay, device="cuda", precision="fp32"))
     assert not torch.are_deterministic_algorithms_enabled()
@@ -189,13 +189,13 @@ def test_imagenet_r_is_masked_before_the_method(trta, home, tmp_path):
     trta("--method", "source", dataset=("imagenet-r", trees.imagenet_r(tmp_path)))
     dataset = data.load("imagenet-r", tmp_path, size=32)
     (batch,) = data.stream(dataset, data.plan(dataset, "reset"))
-    full = models.deploy(models.load("test_resnet", home / "test_resnet.pt"), "cpu")
+    full = deployed.deploy(models.find("test_resnet", home / "test_resnet.pt").load(), "cpu")
     expected = full(batch.images)[:, dataset.keep_logits].argmax(1)
     assert [r["prediction"] for r in rows()] == [dataset.classes[i] for i in expected]
 
 
 def test_cifar_uses_its_own_network_and_settings(trta, tmp_path):
-    torch.save(models.build("resnext29").state_dict(), "cifar.pt")
+    torch.save(models.find("resnext29").build().state_dict(), "cifar.pt")
     dataset = "cifar100-c", trees.cifar100_c(tmp_path), "--corruption", "fog"
     flags = "--base", "resnext29", "--base-weights", "cifar.pt", "--limit", 2
     assert trta(*flags, dataset=dataset)["settings"]["lr"] == 0.001 and rows()[0]["label"].isdigit()
@@ -218,7 +218,7 @@ def test_cells_that_a_spreadsheet_would_convert_are_quoted(cell):
 def test_unlabelled_frames_on_a_clock(trta, tmp_path):
     flags = "--batch-size", 1, "--adapt-batch", 4, "--fps", 50
     result = trta(*flags, dataset=("folder", trees.frames(tmp_path)))
-    assert result["accuracy"] is None and result["updates"] >= 1 and "PMI" in trta.printed.out
+    assert result["accuracy"] is None and result["updates"] >= 1 and result["pmi"] > 0
     assert result["seconds"] >= 12 / 50
     assert [r["file"] for r in rows()] == [f"frame{i}.png" for i in range(1, 13)]
 
@@ -265,6 +265,9 @@ def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
         ("--set steps=two", "must be of type int"),
         ("--set augr.top_k=5", "unknown argument of tent"),
         ("--batch-size 0", "--batch-size must be at least 1"),
+        ("--image-size 32x", "must be N or WIDTHxHEIGHT"),
+        ("--image-size 0x32", "must be N or WIDTHxHEIGHT"),
+        ("--image-size 100000", "from 1 to 8192"),
         ("--lr nan", "--lr must be"),
         ("--delay 1 --fps 30", "only one of them"),
         ("--device gpu", "try --device cpu"),
@@ -281,7 +284,7 @@ def test_a_bad_image_keeps_the_finished_domains(trta, home, tmp_path):
     ],
 )
 def test_mistakes_are_refused_before_a_model_loads(trta, monkeypatch, flags, message):
-    monkeypatch.delattr(models, "load")
+    monkeypatch.delattr(models.Network, "load")
     error = trta(*flags.split(), status=1, size=())
     assert message in error and error.count("\n") == 1 and not list(Path().iterdir())
 
@@ -292,21 +295,13 @@ def test_a_network_that_a_method_cannot_adapt_is_named(trta, home):
     assert "rho must not be negative" in trta("--method", "sar", "--set", "rho=-1", status=1)
 
 
-def test_doubtful_settings_get_a_warning(trta, home, tmp_path):
-    flags = "--method", "eta", "--base-weights", home / "three.pt", "--batch-size", 1, "--delay", 0
-    trta(*flags, dataset=("folder", trees.class_folders(tmp_path)))
-    assert "--adapt-batch" in trta.printed.err
-    trta("--method", "eta")
-    assert "warning" not in trta.printed.err
-
-
 def test_a_vit_made_at_another_size_is_told_the_flag(trta, home):
     flags = "--base", "test_vit", "--base-weights", home / "test_vit.pt"
     assert "--image-size 32" in trta(*flags, status=1, size=())
 
 
 def test_running_out_of_memory_names_the_remedy(trta, monkeypatch):
-    monkeypatch.setattr(models, "forward", lambda model, x: torch.empty(2**60))
+    monkeypatch.setattr(deployed, "forward", lambda model, x: torch.empty(2**60))
     assert "smaller --batch-size" in trta(status=1)
 
 
@@ -324,14 +319,14 @@ def test_a_result_goes_through_a_link_and_never_replaces_a_pipe(tmp_path):
 def partial_hub(monkeypatch):
     """A hub that has only the demo's stand-in for ResNet-50."""
 
-    def build(name, pretrained=False, size=None):
-        if name != "resnet50.a1_in1k":
+    def build(network, shape, pretrained):
+        if network.name != "resnet50.a1_in1k":
             raise ConnectionError
-        model = VisionTransformer(size, 16, embed_dim=12, depth=1)
-        model.pretrained_cfg = models.config(name)
+        model = VisionTransformer(shape, 16, embed_dim=12, depth=1)
+        model.pretrained_cfg = network.config
         return model
 
-    monkeypatch.setattr(models, "build", build)
+    monkeypatch.setattr(models.Network, "build", build)
 
 
 def test_only_the_demo_uses_stand_in_weights(trta, partial_hub):

@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from trta_bench import cli, models
+from trta_bench import cli
+from trta_bench.models import deployed
+from trta_bench.run import resolve
+from trta_bench.settings import Settings
 from trta_bench.speed import timing
 from trta_runner import TRTA
 
 
 @pytest.mark.parametrize("guard", ["", "--guard"])
 def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
-    def start(stack, settings, builds):  # in this process: eight more would be slow
-        made = {n: timing.warmed_up(settings, b, n != timing.DIRECT) for n, b in builds.items()}
+    def start(stack, builds):  # in this process: eight more would be slow
+        made = {n: timing.warmed_up(b, n != timing.DIRECT) for n, b in builds.items()}
         return {n: lambda work, *rest, it=it: work(it, *rest) for n, it in made.items()}
 
     def runner(method, delay, priority):
@@ -43,8 +46,8 @@ def test_serving_alone_is_set_against_the_bare_network(tmp_path, capsys, monkeyp
         now[0] += len(x) * (1 + hasattr(model.bn1, "source_mean"))
         return real(model, x)
 
-    now, real = [0], models.forward
-    monkeypatch.setattr(models, "forward", forward)
+    now, real = [0], deployed.forward
+    monkeypatch.setattr(deployed, "forward", forward)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0] / 1000)
     flags = "speed --serving-only --method tent --base test_resnet --image-size 16 --seconds 0.001"
     with pytest.raises(SystemExit, match="0"):
@@ -57,11 +60,11 @@ def test_serving_alone_is_set_against_the_bare_network(tmp_path, capsys, monkeyp
 def test_a_contender_works_in_a_process_of_its_own():
     ballast = np.ones(2**29, np.uint8)  # this process's memory must not count as the contender's
     names = {"base": "test_resnet", "ref": "test_vit", "image_size": 32}
-    settings = timing.Settings(**names, batch_size=2, device="cpu")
+    setup = timing.Setup(resolve.plan(Settings(**names, device="cpu", precision="fp32")), 2, True)
     del ballast
     mine = timing.peak_mb(timing.Contender(None, torch.empty(0), []))
     with timing.ExitStack() as stack:
-        ask = timing.start(stack, settings, {"one": timing.Build(True, True, "fp32")})["one"]
+        ask = timing.start(stack, {"one": setup})["one"]
         trial, peak = ask(timing.trial, timing.RUNNER, 0.05, 0.1), ask(timing.peak_mb)
     assert trial.updates >= 1 and len(trial.latencies) == len(trial.own) >= 2
     assert sys.platform != "linux" or 50 < peak < mine - 256

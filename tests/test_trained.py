@@ -4,7 +4,6 @@ import copy
 import csv
 import shutil
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,8 @@ import torch
 from PIL import Image
 
 import tent
-from trta_bench import cli, methods, paired, results
-from trta_bench.run import evaluate
-from trta_bench.run.experiment import prepare
+from trta_bench import cli, paired, results
+from trta_bench.run import evaluate, resolve
 from trta_bench.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:sorting the folders")
@@ -154,9 +152,9 @@ def test_eata_is_eta_held_back_by_the_source_images(run, home):
     [({}, 8), ({"adapt_batch": 32}, 32), ({"guard": True}, 64)],
 )
 def test_rates_follow_the_size_of_an_update_and_not_of_a_served_batch(flags, size):
-    settings = Settings("roid", batch_size=8, **flags)
-    assert methods.split_options(settings)[0]["batch_size"] == size
-    assert methods.default_lr(replace(settings, method="tent"), "vit_base") == 0.001 * size / 64
+    roid, plain = (resolve.method(Settings(n, batch_size=8, **flags)) for n in ("roid", "tent"))
+    assert roid.arguments.method["batch_size"] == size
+    assert plain.default_lr("vit_base") == 0.001 * size / 64
 
 
 def test_own_files_give_what_the_built_in_names_give(run, home, tmp_path):
@@ -192,7 +190,7 @@ def test_lens_is_saved_with_its_filter_and_can_be_adapted_again(home, tmp_path):
         usual |= {"dataset": "folder", "data_root": str(home / "dim"), "limit": 48}
         settings = Settings(method, base_weights=str(weights), **usual, **flags)
         with ExitStack() as stack:
-            return prepare(settings, stack, exports=True)
+            return resolve.experiment(settings, stack, exports=True)
 
     weights = home / "weights.pt"
     for path in (tmp_path / "once.pt", tmp_path / "twice.safetensors"):
@@ -215,7 +213,7 @@ def test_a_model_that_weights_cannot_hold_is_refused_before_the_stream(run, tmp_
         run(method="t3a", files={"save_model": str(tmp_path / "w.pt"), "save": pytest.fail})
 
 
-def test_compare_prints_the_gain_or_else_pmi(home, tmp_path, capsys, monkeypatch):
+def test_compare_prints_the_gain_or_else_the_difference(home, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("trta_bench.machine.keep_freed_memory", lambda: None)
 
     def printed(folder):
@@ -228,7 +226,7 @@ def test_compare_prints_the_gain_or_else_pmi(home, tmp_path, capsys, monkeypatch
     text, source = printed(home / "dim")
     assert f"+{source['gain']:.2f} points (paired standard error" in text
     text, source = printed(shutil.copytree(home / "dim/3", tmp_path / "frames"))
-    assert "PMI, unadapted" in text and "Gain" not in text and source["gain"] is None
+    assert "Differs from unadapted" in text and "Gain" not in text and source["gain"] is None
 
 
 def test_a_frozen_references_logits_are_reused_but_never_timed(run, home, tmp_path, monkeypatch):

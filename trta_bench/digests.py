@@ -24,5 +24,5 @@ def of_weights(network: Any) -> str:
             if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
                 plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
                 digest.update(f"{plain.dtype} {tuple(plain.shape)}".encode())
-                digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+                digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Building a method by name. One of ours has a line in `METHODS`; a user's is FILE.py:CLASS."""
+"""Methods by name. One of ours has a line in `METHODS`; a user's is FILE.py:CLASS."""
 
 import inspect
 import math
@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, NamedTuple, Union, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
 
 import augr
 import tent
-from trta_guard import Guard
 
-from . import data, models, userfiles
-from .settings import Settings, require_known
+from . import userfiles
+from .settings import require_known
 
 SGD = partial(torch.optim.SGD, momentum=0.9)
 NESTEROV = partial(SGD, nesterov=True)
@@ -35,34 +34,36 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Entry:
-    path: str  # module.Class, or FILE.py:CLASS
+    """What a method's signature does not say."""
+
+    path: str | userfiles.Spec  # module.Class, or a user's file
     imagenet: Recipe = Recipe()
     cifar: Recipe = Recipe(ADAM, 1e-3)
-    learns: bool = True
+    learns: bool = True  # if not, it has no state, and its calls do not count as updates
+    in_line: bool = False  # an update costs so little that by default it gets no thread
+    shrinks_lr: bool = False  # in proportion, below 32 images, as its authors do
     cifar10: dict[str, Any] = field(default_factory=dict)  # options that differ from CIFAR-100's
     fisher_images: int | None = None  # so many source images give ETA its Fisher term
 
     @property
     def own(self) -> userfiles.Spec | None:
-        return userfiles.split(self.path)
+        return self.path if isinstance(self.path, userfiles.Spec) else None
 
     @property
     def baseline(self) -> bool:
-        return self.path.startswith(".") and not self.own
+        return isinstance(self.path, str) and self.path.startswith(".baselines.")
 
     @property
     def module(self) -> Any:
-        if self.own:
-            return self.own.module()
+        if isinstance(self.path, userfiles.Spec):
+            return self.path.module()
         return import_module(self.path.rpartition(".")[0], __package__)
 
     @property
     def cls(self) -> Any:
-        return self.own.load() if self.own else getattr(self.module, self.path.rpartition(".")[2])
-
-    @property
-    def needs_source(self) -> bool:
-        return self.takes("source") or bool(self.fisher_images)
+        if isinstance(self.path, userfiles.Spec):
+            return self.path.load()
+        return getattr(self.module, self.path.rpartition(".")[2])
 
     def helper(self, name: str) -> Any:
         """From the method's file, or that of a class that it extends. Else Tent's, if it trains."""
@@ -83,17 +84,18 @@ TRIBE_CIFAR = Recipe(
 FILTERED: Any = {"cifar": Recipe(ADAM, 1e-3, {"d_margin": 0.1}), "cifar10": {"d_margin": 0.4}}
 EATA_CIFAR = Recipe(ADAM, 1e-3, {"d_margin": 0.1, "fisher_alpha": 1.0})
 METHODS = {
-    "source": Entry(f"{__name__}.Source", learns=False),
+    "source": Entry(f"{__name__}.Source", learns=False, in_line=True),
     "tent": Entry("tent.Tent"),
     "eta": Entry("eta.ETA", **FILTERED),
     "eata": Entry("eta.ETA", cifar=EATA_CIFAR, cifar10={"d_margin": 0.4}, fisher_images=2000),
-    "sar": Entry("sar.SAR", cifar=Recipe(SGD, 2.5e-4)),
-    "come": Entry("come.COME"),
+    "sar": Entry("sar.SAR", cifar=Recipe(SGD, 2.5e-4), shrinks_lr=True),
+    "come": Entry("come.COME", shrinks_lr=True),
     "cema": Entry("cema.CEMA", **FILTERED),
     "augr": Entry("augr.AUGR"),
     "lpr_fim": Entry("lpr_fim.LPR", cifar=Recipe(ADAM, 1e-3, {"lambda_aug": 3.0})),
     "lens": Entry("lens.Lens"),
     "bn_adapt": Entry(".baselines.bn_adapt.BNAdapt", learns=False),
+    "blend": Entry(".baselines.blend.Blend", learns=False),
     "cotta": Entry(".baselines.cotta.CoTTA", Recipe(NESTEROV, 0.01), COTTA_CIFAR),
     "rotta": Entry(".baselines.rotta.RoTTA", Recipe(ADAM, 1e-3)),
     "rmt": Entry(".baselines.rmt.RMT", Recipe(NESTEROV, 0.01)),
@@ -106,7 +108,9 @@ METHODS = {
 }
 PLUGINS = {"kd": augr.KD, "augr": augr.Plugin}
 SCALARS = {bool, int, float, str, type(None)}
-GIVEN = ("optimizer", "base_optimizer", "reference", "reference_optimizer", "source", "fishers")
+GIVEN = (  # by `Choice.build`, and so never by --set
+    "optimizer", "base_optimizer", "reference", "reference_optimizer", "source", "fishers", "clean",
+)  # fmt: skip
 
 
 class Source(nn.Module):
@@ -123,19 +127,156 @@ class Source(nn.Module):
         """There is nothing to forget."""
 
 
+class Arguments(NamedTuple):
+    """Keyword arguments, by what takes them."""
+
+    method: dict[str, Any]
+    plugin: dict[str, Any]
+    optimizer: dict[str, Any]
+    configure_model: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method as it was asked for: everything but the networks and their learning rates."""
+
+    name: str
+    entry: Entry
+    plugin: Any  # its class, or None
+    recipe: Recipe
+    arguments: Arguments
+    ref_mode: str
+    update_size: int  # the images that an update learns from
+
+    @property
+    def own(self) -> userfiles.Spec | None:
+        return self.entry.own
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.plugin or self.entry.takes("reference")) and self.ref_mode != "history"
+
+    @property
+    def needs_source(self) -> bool:
+        """Whether it is built from a labelled stream of clean images."""
+        return self.entry.takes("source") or bool(self.entry.fisher_images)
+
+    @property
+    def takes_clean(self) -> bool:
+        """Whether it can use one batch of clean images."""
+        return self.entry.takes("clean")
+
+    @property
+    def inline_only(self) -> str | None:
+        """Why it cannot run in the background, if it cannot."""
+        return getattr(self.entry.cls, "inline_only", None)
+
+    @property
+    def only_reads_reference(self) -> bool:
+        """Not so for CEMA, which may keep state even in a frozen reference."""
+        plugged = self.plugin and not self.entry.takes("reference")
+        guided = self.entry is METHODS["augr"] or plugged
+        return bool(guided) and self.ref_mode == "frozen"
+
+    def default_lr(self, architecture: str) -> float:
+        if self.recipe.lr:
+            return self.recipe.lr
+        if architecture.startswith(("vit", "deit")):
+            return 0.001 * self.update_size / 64
+        return 0.00025 * min(self.update_size / 32, 1) if self.entry.shrinks_lr else 0.00025
+
+    def build(
+        self,
+        base: nn.Module,
+        reference: nn.Module | None = None,
+        *,
+        lr: float | None = None,
+        ref_lr: float | None = None,
+        source: Any = None,
+        clean: Tensor | None = None,
+    ) -> Any:
+        """The method around loaded networks, which it may change. No `ref_lr` freezes that one."""
+        entry = self.entry
+        with userfiles.blame():
+            teacher = ["history"] if reference is None else self.prepare(reference, ref_lr)
+            student = self.prepare(base, lr)
+            if entry.takes("reference"):
+                method = self.construct(student + teacher, source, clean)
+                guide = []
+            else:
+                method = self.construct(student, source, clean)
+                adapts = self.plugin and self.ref_mode == "adapt"
+                guide = [self.construct(teacher, source, clean) if adapts else teacher[0]]
+            if self.plugin:
+                method = self.plugin(method, *guide, **self.arguments.plugin)
+        if not isinstance(getattr(method, "model", None), nn.Module):
+            raise ValueError(f"{self.name} must keep the predicting network as self.model")
+        return method
+
+    def prepare(self, model: nn.Module, lr: float | None) -> list[Any]:
+        """The configured model, and its optimizer if it has one."""
+        entry = self.entry
+        if configure := entry.helper("configure_model"):
+            model = configure(model, **self.arguments.configure_model)
+        if lr is None or not entry.takes("optimizer"):
+            return [model]
+        params, _ = entry.helper("collect_params")(model)
+        if sam := entry.helper("SAM"):
+            return [model, sam(params, self.recipe.optimizer, lr=lr, **self.arguments.optimizer)]
+        return [model, self.recipe.optimizer(params, lr=lr)]
+
+    def construct(self, prepared: list[Any], source: Any, clean: Tensor | None) -> Any:
+        entry, keywords = self.entry, dict(self.arguments.method)
+        if entry.takes("source"):
+            prepared = [*prepared, source]
+        if entry.fisher_images:
+            keywords["fishers"] = entry.module.fishers(prepared[0], source)
+        if self.takes_clean and clean is not None:
+            keywords["clean"] = clean
+        try:
+            inspect.signature(entry.cls).bind(*prepared, **keywords)
+        except TypeError as error:
+            usage = "it must take the model first, then any optimizer; give the rest with --set"
+            raise ValueError(f"cannot build {self.name} ({error}): {usage}") from None
+        return entry.cls(*prepared, **keywords)
+
+
+def choose(
+    name: str,
+    given: dict[str, Any] | None = None,
+    *,
+    cifar: int | None = None,
+    ref_mode: str = "adapt",
+    update_size: int = 64,
+    seed: int = 0,
+) -> Choice:
+    """`given` are the user's keyword arguments. `cifar` is 10 or 100 on those data sets."""
+    entry, plugin = parse(name)
+    if ref_mode == "history" and entry.takes("reference") and not entry.helper("Plugin"):
+        raise ValueError(f"{name} needs a second model: use --ref-mode adapt or frozen")
+    recipe = entry.cifar if cifar else entry.imagenet
+    arguments = deal(given or {}, name, entry, plugin)
+    derived = {"seed": seed, "batch_size": update_size}
+    usual = {key: value for key, value in derived.items() if entry.takes(key)}
+    usual |= recipe.options | (entry.cifar10 if cifar == 10 else {})
+    arguments = arguments._replace(method=usual | arguments.method)
+    return Choice(name, entry, plugin, recipe, arguments, ref_mode, update_size)
+
+
 def parse(name: str) -> tuple[Entry, Any]:
     """A method's entry, and the class of its plug-in if it has one."""
-    host, plus, plugin = name.partition("+")
     if spec := userfiles.split(name):
-        host, plus, plugin = str(spec._replace(plugin="")), spec.plugin[:1], spec.plugin[1:]
-        cls = spec.load()
+        plugin, spec = spec.plugin, spec._replace(plugin="")
+        host, entry, cls = str(spec), Entry(spec), spec.load()
         if not (inspect.isclass(cls) and issubclass(cls, nn.Module) and hasattr(cls, "reset")):
             raise ValueError(f"{host} must be an nn.Module class with a reset(), as Tent is")
     else:
+        host = name.partition("+")[0]
         require_known(host, list(METHODS), "method")
-    entry = METHODS.get(host, Entry(host))
-    if not plus:
+        plugin, entry = name.removeprefix(host), METHODS[host]
+    if not plugin:
         return entry, None
+    plugin = plugin.removeprefix("+")
     require_known(plugin, list(PLUGINS), "plug-in")
     if "extra_loss" not in inspect.signature(entry.cls.forward).parameters:
         raise ValueError(f"{host} takes no plug-in: use --method {host}")
@@ -144,65 +285,25 @@ def parse(name: str) -> tuple[Entry, Any]:
     return entry, PLUGINS[plugin]
 
 
-def roles(settings: Settings) -> list[str]:
-    """The settings that name a model which this method needs."""
-    entry, plugin = parse(settings.method)
-    guided = (plugin or entry.takes("reference")) and settings.ref_mode != "history"
-    return ["base", "ref"] if guided else ["base"]
-
-
-def recipe(settings: Settings) -> Recipe:
-    entry, _ = parse(settings.method)
-    return entry.cifar if settings.dataset in data.CIFAR else entry.imagenet
-
-
-def update_size(settings: Settings) -> int:
-    """The images that an update learns from. The guard gathers its own."""
-    return 64 if settings.guard else settings.adapt_batch or settings.batch_size or 64
-
-
-def default_lr(settings: Settings, model: str) -> float:
-    batch = update_size(settings)
-    if lr := recipe(settings).lr:
-        return lr
-    if models.config(model)["architecture"].startswith(("vit", "deit")):
-        return 0.001 * batch / 64
-    shrinks = settings.method.partition("+")[0] in ("sar", "come")  # as their authors do
-    return 0.00025 * min(batch / 32, 1) if shrinks else 0.00025
-
-
-def check(settings: Settings) -> None:
-    """Refuse what cannot be built, before any model is loaded."""
-    entry, _ = parse(settings.method)
-    split_options(settings)
-    reason = getattr(entry.cls, "inline_only", None)
-    if reason and settings.guard:
-        raise ValueError(f"{settings.method} cannot run under the guard: {reason}")
-    if reason and (settings.delay or settings.fps or settings.adapt_batch):
-        raise ValueError(
-            f"{settings.method} cannot run in the background, so use --delay 0: {reason}"
-        )
-    if settings.ref_mode == "history" and entry.takes("reference") and not entry.helper("Plugin"):
-        raise ValueError(f"{settings.method} needs a second model: use --ref-mode adapt or frozen")
-
-
-def split_options(settings: Settings) -> list[dict[str, Any]]:
-    """--set, checked and dealt to method, plug-in, optimizer and `configure_model`."""
-    entry, plugin = parse(settings.method)
-    own = recipe(settings).options | (entry.cifar10 if settings.dataset == "cifar10-c" else {})
-    plugged, optimizer, configuring = {}, {}, {}  # type: ignore[var-annotated]
-    takers = [("", entry.helper("configure_model"), configuring), ("", entry.cls, own)]
-    takers += [("augr.", plugin, plugged), ("", entry.helper("SAM"), optimizer)]
+def deal(given: dict[str, Any], method: str, entry: Entry, plugin: Any) -> Arguments:
+    """Check the user's keyword arguments, and give each to what takes it."""
+    dealt = Arguments({}, {}, {}, {})
+    takers = [
+        ("", entry.helper("configure_model"), dealt.configure_model),
+        ("", entry.cls, dealt.method),
+        ("augr.", plugin, dealt.plugin),
+        ("", entry.helper("SAM"), dealt.optimizer),
+    ]
     if parent := entry.helper("Plugin"):  # AUGR, which takes the plug-in's arguments too
-        takers += [("", parent, own), ("augr.", parent, own)]
+        takers += [("", parent, dealt.method), ("augr.", parent, dealt.method)]
     known = {
         prefix + name: (target, kinds)
-        for prefix, cls, target in takers
-        if cls
-        for name, kinds in settable(cls).items()
+        for prefix, taker, target in takers
+        if taker
+        for name, kinds in settable(taker).items()
     }
-    for name, value in settings.set.items():
-        require_known(name, list(known), f"argument of {settings.method}")
+    for name, value in given.items():
+        require_known(name, list(known), f"argument of {method}")
         target, kinds = known[name]
         if type(value) not in kinds and not (type(value) is int and float in kinds):
             wanted = " or ".join(sorted(kind.__name__ for kind in kinds))
@@ -210,11 +311,7 @@ def split_options(settings: Settings) -> list[dict[str, Any]]:
         if type(value) is float and not math.isfinite(value):
             raise ValueError(f"--set {name} must be finite, not {value}")
         target[name.removeprefix("augr.")] = value
-    if entry.takes("seed"):
-        own.setdefault("seed", settings.seed)
-    if entry.takes("batch_size"):
-        own.setdefault("batch_size", update_size(settings))
-    return [own, plugged, optimizer, configuring]
+    return dealt
 
 
 def settable(cls: Any) -> dict[str, set[type]]:
@@ -229,50 +326,3 @@ def settable(cls: Any) -> dict[str, set[type]]:
         if kinds <= SCALARS:
             found[name] = kinds
     return found
-
-
-def build(settings: Settings, base: Any, reference: Any = None, source: Any = None) -> Any:
-    """The method around loaded models. The learning rates of `settings` must be resolved."""
-    entry, plugin = parse(settings.method)
-    options, plugin_options, optimizer_options, configuring = split_options(settings)
-
-    def prepare(model: nn.Module, lr: float | None) -> list[Any]:
-        if configure := entry.helper("configure_model"):
-            model = configure(model, **configuring)
-        if lr is None or not entry.takes("optimizer"):
-            return [model]
-        params, optimizer = entry.helper("collect_params")(model)[0], recipe(settings).optimizer
-        if sam := entry.helper("SAM"):
-            return [model, sam(params, optimizer, lr=lr, **optimizer_options)]
-        return [model, optimizer(params, lr=lr)]
-
-    def make(*arguments: Any) -> Any:
-        if entry.fisher_images:
-            options["fishers"] = entry.module.fishers(arguments[0], source)
-        try:
-            inspect.signature(entry.cls).bind(*arguments, **options)
-        except TypeError as error:
-            usage = "it must take the model first, then any optimizer; give the rest with --set"
-            raise ValueError(f"cannot build {settings.method} ({error}): {usage}") from None
-        return entry.cls(*arguments, **options)
-
-    adapts = settings.ref_mode == "adapt"
-    ref_lr = settings.ref_lr if adapts else None
-    try:
-        with userfiles.blame():
-            teacher = prepare(reference, ref_lr) if reference else ["history"]
-            arguments = prepare(base, settings.lr) + (teacher if entry.takes("reference") else [])
-            method = make(*arguments, *([source] if entry.takes("source") else []))
-            if plugin and entry.takes("reference"):
-                method = plugin(method, **plugin_options)
-            elif plugin:
-                method = plugin(method, make(*teacher) if adapts else teacher[0], **plugin_options)
-    except AssertionError as error:  # the official interfaces assert
-        raise ValueError(str(error)) from None
-    if not isinstance(getattr(method, "model", None), nn.Module):
-        raise ValueError(f"{settings.method} must keep the predicting network as self.model")
-    if settings.precision == "bf16" and not (entry.baseline or entry.own):  # may write any weight
-        models.store_frozen_in_bfloat16(method)
-        if reference and adapts and settings.device == "cpu":
-            models.unfuse_attention(reference)
-    return Guard(method) if settings.guard and settings.method != "source" else method

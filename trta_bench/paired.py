@@ -8,63 +8,136 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Domain = dict[str, Any]  # one of a result's "domains"
+BLOCKS = 10  # of neighbouring frames, in a recording
 
 
 class Gain(NamedTuple):
-    """In points of accuracy. One scene alone has no standard error."""
+    """In points of accuracy or of mean IoU. One scene alone has no standard error."""
 
     gain: float
     standard_error: float | None
 
 
-def pack(correct: np.ndarray, scored: np.ndarray, scenes: np.ndarray) -> dict[str, str]:
-    """A domain's entries, from three arrays with a value for each image served."""
-    packed = {
-        "correct": np.packbits(correct).tobytes(),
-        **({} if scored.all() else {"scored": np.packbits(scored).tobytes()}),
-        "scenes": zlib.compress(scenes.astype("<u4").tobytes()),
-    }
+def blocks(scenes: np.ndarray) -> np.ndarray:
+    """Neighbouring frames err together, so each tenth of a recording counts as one scene."""
+    distinct, rank = np.unique(scenes, return_inverse=True)
+    return rank * min(BLOCKS, len(distinct)) // len(distinct)
+
+
+def class_iou(overlap: np.ndarray) -> np.ndarray:
+    """In percent, from (2, classes) pixels in the intersection and the union. NaN if absent."""
+    intersection, union = overlap
+    return 100 * intersection / np.where(union > 0, union, np.nan)
+
+
+def mean_iou(overlap: np.ndarray) -> float:
+    """Over the classes that are labelled or predicted."""
+    return float(np.nanmean(class_iou(overlap)))
+
+
+def pack(scores: np.ndarray, scored: np.ndarray, scenes: np.ndarray) -> dict[str, str]:
+    """A domain's entries, from three arrays with a value for each image served.
+
+    A score is whether the image was right or, for a segmenter, its overlap of shape (2, classes).
+    """
+    packed = {"scenes": zlib.compress(scenes.astype("<u4").tobytes())}
+    if scores.ndim == 1:
+        packed["correct"] = np.packbits(scores).tobytes()
+    else:
+        packed["overlaps"] = zlib.compress(scores.astype("<u4").tobytes())
+    if not scored.all():
+        packed["scored"] = np.packbits(scored).tobytes()
     return {key: base64.b64encode(value).decode() for key, value in packed.items()}
 
 
 def unpack(domain: Domain) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each image served: whether it was right, whether it counts, and its scene."""
+    """For each image served: its score as `pack` takes it, whether it counts, and its scene."""
+    images = domain["images"]
 
     def bits(key: str) -> np.ndarray:
         if key not in domain:
-            return np.ones(domain["images"], bool)
-        return np.unpackbits(np.frombuffer(base64.b64decode(domain[key]), "u1"))[: len(scenes)] > 0
+            return np.ones(images, bool)
+        return np.unpackbits(np.frombuffer(base64.b64decode(domain[key]), "u1"))[:images] > 0
 
-    try:
-        scenes = np.frombuffer(zlib.decompress(base64.b64decode(domain["scenes"])), "<u4")
-    except zlib.error as error:
-        raise ValueError(f"the scenes are damaged ({error})") from None
-    found = bits("correct"), bits("scored"), scenes
-    if {len(values) for values in found} != {domain["images"]}:
+    def numbers(key: str) -> np.ndarray:
+        try:
+            return np.frombuffer(zlib.decompress(base64.b64decode(domain[key])), "<u4")
+        except zlib.error as error:
+            raise ValueError(f"the {key} are damaged ({error})") from None
+
+    if "overlaps" in domain:
+        scores = numbers("overlaps").astype(np.int64).reshape(-1, 2, len(domain["iou"]))
+    else:
+        scores = bits("correct")
+    found = scores, bits("scored"), numbers("scenes")
+    if {len(values) for values in found} != {images}:
         raise ValueError("the per-image scores do not cover the images")
     return found
 
 
-def gain(pairs: Iterable[tuple[Domain, Domain]]) -> Gain | None:
+def has_scores(domain: Domain) -> bool:
+    return "correct" in domain or "overlaps" in domain
+
+
+def check(domain: Domain) -> None:
+    """Raise ValueError if the domain has per-image scores, and they are damaged."""
+    if has_scores(domain):
+        unpack(domain)
+
+
+class Pair(NamedTuple):
+    """Two methods' scores on the images that count, and the scenes of those."""
+
+    ours: np.ndarray
+    theirs: np.ndarray
+    scenes: np.ndarray
+
+
+def gain(domains: Iterable[tuple[Domain, Domain]]) -> Gain | None:
     """The first of each pair less the second, over all their images. None if any cannot be paired.
 
     Frames of one scene err together, and so does one image under several corruptions or seeds, so
     the error is clustered by scene across all the pairs.
     """
-    differences, scenes = [], []
-    for ours, theirs in pairs:
-        if "correct" not in ours or "correct" not in theirs or ours["stream"] != theirs["stream"]:
+    pairs = []
+    for ours, theirs in domains:
+        if not (has_scores(ours) and has_scores(theirs)) or ours["stream"] != theirs["stream"]:
             return None
-        (right, scored, scene), (other, other_scored, _) = unpack(ours), unpack(theirs)
+        (scores, scored, scenes), (other, other_scored, _) = unpack(ours), unpack(theirs)
         if not np.array_equal(scored, other_scored):
             return None
-        differences.append(100.0 * right[scored] - 100.0 * other[scored])
-        scenes.append(scene[scored])
-    if not sum(map(len, differences)):
+        if scored.any():
+            pairs.append(Pair(scores[scored], other[scored], scenes[scored].astype(np.int64)))
+    kinds = {scores.ndim for pair in pairs for scores in (pair.ours, pair.theirs)}
+    if len(kinds) != 1:
         return None
-    difference = np.concatenate(differences)
-    cluster = np.unique(np.concatenate(scenes), return_inverse=True)[1]
+    return accuracy_gain(pairs) if kinds == {1} else iou_gain(pairs)
+
+
+def accuracy_gain(pairs: list[Pair]) -> Gain:
+    difference = np.concatenate([100.0 * pair.ours - 100.0 * pair.theirs for pair in pairs])
+    _, cluster = np.unique(np.concatenate([pair.scenes for pair in pairs]), return_inverse=True)
     residuals = np.bincount(cluster, difference - difference.mean())
     n = len(residuals)
-    error = np.sqrt(n / (n - 1) * (residuals**2).sum()) / len(difference) if n > 1 else None
-    return Gain(float(difference.mean()), None if error is None else float(error))
+    error = float(np.sqrt(n / (n - 1) * (residuals**2).sum()) / len(difference)) if n > 1 else None
+    return Gain(float(difference.mean()), error)
+
+
+def iou_gain(pairs: list[Pair]) -> Gain:
+    """Mean IoU is no mean over frames, so its error is the jackknife's: omit each scene in turn."""
+
+    def without(scene: int) -> float:
+        gains, weights = [], []
+        for ours, theirs, scenes in pairs:
+            kept = scenes != scene
+            if kept.any():
+                gains.append(mean_iou(ours[kept].sum(0)) - mean_iou(theirs[kept].sum(0)))
+                weights.append(kept.sum())
+        return float(np.average(gains, weights=weights))
+
+    whole = without(-1)
+    scenes = np.unique(np.concatenate([pair.scenes for pair in pairs]))
+    if len(scenes) == 1:
+        return Gain(whole, None)
+    spread = np.std([without(scene) for scene in scenes])
+    return Gain(whole, float(spread * np.sqrt(len(scenes) - 1)))

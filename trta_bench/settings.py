@@ -3,6 +3,7 @@
 import argparse
 import ast
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
@@ -14,12 +15,17 @@ DATASETS = (
 )  # fmt: skip
 PROTOCOLS = (
     "reset", "continual", "mixed", "label-shift", "cross-domain", "correlated", "gradual", "video",
-    "fixed-camera", "one-class", "still", "glitches",
+    "fixed-camera", "one-class", "still", "glitches", "recorded",
 )  # fmt: skip
+MAX_SIDE = 8192
+Size = int | tuple[int, int]  # the side of a square crop, or a whole frame's width and height
 
 
 def flag(kind: type, default: Any, help: str, **rules: Any) -> Any:
-    """A setting. `rules` may hold `choices`, an inclusive `low` and a `metavar`."""
+    """A setting. `rules` may hold `choices`, an inclusive `low` and a `metavar`.
+
+    The metavars FILE and DIR mark a path, which a sweep then finds beside its preset.
+    """
     metadata = {"kind": kind, "optional": default is None, "help": help, **rules}
     return field(default_factory=lambda: kind() if default is ... else default, metadata=metadata)
 
@@ -46,11 +52,15 @@ class Settings:
     subset: str | None = flag(str, None, "a list of the images to use", metavar="FILE")
     limit: int | None = flag(int, None, "at most this many images a domain", low=1)
     classes: str | None = flag(str, None, "your class names, in the model's order", metavar="FILE")
-    source_images: str | None = flag(str, None, "clean images for EATA, RMT, FOA", metavar="DIR")
+    source_images: str | None = flag(
+        str, None, "clean images: for EATA, RMT, FOA, and Steady without BatchNorm", metavar="DIR"
+    )
     protocol: str = flag(str, "reset", "how domains make a stream", choices=PROTOCOLS)
     delay: int | None = flag(int, None, "batches that an update takes; 0 adapts in line", low=0)
     fps: float | None = flag(float, None, "images arrive at this many a second", low=0.001)
-    batch_size: int | None = flag(int, None, "images at once (64; demo 10 or 20, speed 8)", low=1)
+    batch_size: int | None = flag(
+        int, None, "images at once (64; recorded 1, demo 10 or 20, speed 8 or 1)", low=1
+    )
     adapt_batch: int | None = flag(int, None, "gather this many images for an update", low=2)
     lr: float | None = flag(float, None, "learning rate (default: the papers')", low=0)
     ref_lr: float | None = flag(float, None, "the reference's learning rate", low=0)
@@ -58,7 +68,9 @@ class Settings:
     device: str = flag(str, "auto", "auto, cpu, cuda, cuda:1, mps")
     precision: str = flag(str, "auto", "auto: bf16 where native", choices=("auto", "fp32", "bf16"))
     workers: int | None = flag(int, None, "loader processes (default: by core count)", low=0)
-    image_size: int | None = flag(int, None, "side in pixels (default: the model's own)", low=1)
+    image_size: int | str | None = flag(
+        str, None, "N pixels square, or WIDTHxHEIGHT for the whole frame", metavar="SIZE"
+    )
     dirichlet: float | None = flag(float, None, "correlated: mix classes with this concentration")
     scene_length: int | None = flag(int, None, "video and fixed-camera: frames a scene (8)", low=1)
     guard: bool = flag(bool, False, "serve the adapted model only while it seems the better one")
@@ -72,6 +84,9 @@ class Settings:
         for setting in fields(self):
             value, rules = getattr(self, setting.name), setting.metadata
             if value is None and rules["optional"]:
+                continue
+            if setting.name == "image_size":
+                parse_size(value)
                 continue
             name, kind = option(setting.name), rules["kind"]
             if type(value) is not kind and (kind, type(value)) != (float, int):
@@ -96,14 +111,18 @@ class Settings:
         return cls(**values)
 
 
-def add_flags(parser: argparse.ArgumentParser, *only: str) -> None:
-    """Add every setting, or `only` some. One that is not given stays out of the namespace."""
+def add_flags(parser: argparse.ArgumentParser, *only: str, **defaults: Any) -> None:
+    """Add every setting, or `only` some. One that is not given stays out of the namespace.
+
+    `defaults` are for the help, where a command has others than `trta run`.
+    """
     for setting in fields(Settings):
         if only and setting.name not in only:
             continue
         rules = dict(setting.metadata)
-        kind, default = rules.pop("kind"), getattr(Settings(), setting.name)
-        rules.pop("low", None), rules.pop("optional")
+        kind, default = rules.pop("kind"), getattr(Settings(**defaults), setting.name)
+        rules.pop("low", None)
+        rules.pop("optional")
         if kind is bool:
             rules |= {"action": "store_true"}
         elif kind is dict:
@@ -123,7 +142,20 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
         given["set"] = dict(given["set"])
     if "corruption" in given:
         given["corruption"] = ",".join(given["corruption"]).replace(",", " ").split()
+    if given.get("image_size", "").isdecimal():
+        given["image_size"] = int(given["image_size"])
     return given
+
+
+def parse_size(value: object) -> Size:
+    """--image-size as N, or as (width, height)."""
+    match = re.fullmatch(r"(\d+)(?:\s*[xX×]\s*(\d+))?", str(value))
+    sides = [int(side) for side in match.groups() if side] if match else []
+    if not sides or not all(1 <= side <= MAX_SIDE for side in sides):
+        raise ValueError(
+            f"--image-size must be N or WIDTHxHEIGHT, from 1 to {MAX_SIDE} pixels, not {value!r}"
+        )
+    return (sides[0], sides[1]) if len(sides) == 2 else sides[0]
 
 
 def assignment(text: str) -> tuple[str, Any]:

@@ -1,11 +1,13 @@
 """A user's own Python file, named on the command line as FILE.py:NAME."""
 
+import ast
 import hashlib
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +15,14 @@ from typing import Any, NamedTuple
 
 SPEC = re.compile(r"(.+\.py)(?::(\w*))?(\+\w*)?", re.I | re.S)
 OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # CUDA; the CPU
+OURS = Path(__file__).resolve().parent
+LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+SHIPPED = (  # our top-level files
+    "tent", "eta", "sar", "come", "cema", "augr", "lpr_fim", "lens", "steady", "data",
+    "trta_runner", "trta_guard",
+)  # fmt: skip
 LOADED: set[str] = set()
+FOLDERS: list[Path] = []  # of those files, the one used last first
 
 
 class Spec(NamedTuple):
@@ -33,9 +42,21 @@ class Spec(NamedTuple):
         """Of this file alone: not of what it imports or reads."""
         return "sha256:" + hashlib.sha256(self.source()).hexdigest()
 
+    def imports(self) -> list[Path]:
+        """The user's modules that this file imports, directly or not. Found without running it."""
+        start = self.path.resolve()
+        roots = [start.parent, *map(Path, sys.path)]
+        roots = [root.resolve() for root in roots if root not in FOLDERS or root == start.parent]
+        found = [start]
+        for file in found:
+            found += sorted(set(filter(is_users, imported(file, roots))) - set(found))
+        return sorted(found[1:])
+
     def module(self) -> Any:
         """Runs the file, once for each content."""
-        return execute(self.path.resolve(), self.source())
+        path, source = self.path.resolve(), self.source()
+        prefer(path.parent)
+        return execute(path, source)
 
     def load(self) -> Any:
         module = self.module()
@@ -71,9 +92,60 @@ def execute(path: Path, source: bytes) -> ModuleType:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(folder)
-        if folder not in sys.path:  # last, for its later imports: it must not hide ours
-            sys.path.append(folder)
     return module
+
+
+def prefer(folder: Path) -> None:
+    """Have imports find this folder's modules, and not their namesakes beside an earlier file."""
+    if FOLDERS[:1] == [folder] and str(folder) in sys.path:
+        return
+    others = [other for other in FOLDERS if other != folder]
+    FOLDERS[:] = [folder, *others]
+    if str(folder) not in sys.path:  # last, as it must not hide ours
+        sys.path.append(str(folder))
+    for other in others:
+        if str(other) in sys.path:
+            sys.path.remove(str(other))
+            sys.path.append(str(other))
+    hidden = set()  # whole packages, by their top names
+    for name, module in list(sys.modules.items()):
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        places = [file.relative_to(other) for other in others if file.is_relative_to(other)]
+        has_twin = any((folder / place).is_file() and folder / place != file for place in places)
+        if has_twin and is_users(file) and not name.startswith(("__main__", "trta_user_")):
+            hidden.add(name.partition(".")[0])
+    for name in list(sys.modules):
+        if name.partition(".")[0] in hidden:
+            del sys.modules[name]
+    if hidden:
+        execute.cache_clear()
+
+
+def imported(file: Path, roots: list[Path]) -> Iterator[Path]:
+    """The files that one file's import statements name, wherever in it those stand."""
+    tree = ast.Module([], [])
+    with suppress(SyntaxError, ValueError):  # running it will say where
+        tree = ast.parse(file.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None)
+            places = file.parents[level - 1 : level] if level else roots
+            for alias in node.names:
+                parts = [*(package.split(".") if package else []), *alias.name.split(".")]
+                yield from next(filter(None, (along(place, parts) for place in places)), [])
+
+
+def along(root: Path, parts: list[str]) -> list[Path]:
+    """The files that importing a dotted name from this folder would run."""
+    stems = [root.joinpath(*parts[: n + 1]) for n in range(len(parts))]
+    files = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
+    return [file for file in files if file.is_file()]
+
+
+def is_users(file: Path) -> bool:
+    """Whether a module is neither a library's nor in this package."""
+    shipped = file.parent == OURS.parent and file.stem in SHIPPED
+    return not shipped and not any(file.is_relative_to(folder) for folder in [OURS, *LIBRARIES])
 
 
 @contextmanager

@@ -1,22 +1,21 @@
-"""Models by name. Each takes RGB images in [0, 1] and returns float32 logits."""
+"""Networks by name, with the weights that the name stands for or those of a file."""
 
 import inspect
-from contextlib import nullcontext
+from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial
-from types import MethodType
 from typing import Any
 
 import timm
 import torch
 from huggingface_hub import hf_hub_download
-from torch import Tensor, nn
-
-import lens
+from torch import nn
 
 from .. import userfiles
 from . import checkpoints
+from .deployed import FILTERS, heads, output, put_filters
 from .resnext import ResNeXt29
+
+__all__ = ["PINNED", "Network", "Unavailable", "find", "output"]
 
 # The papers' checkpoints. Without a tag, timm would pick newer and different weights.
 PINNED = {
@@ -32,23 +31,101 @@ PINNED = {
 }
 HUB_FILES = {"vit_base_google": "google/vit-base-patch16-224"}  # in the Transformers layout
 RESNEXT29 = "https://drive.google.com/uc?id=1ocnHbvDdOBLvgNr6K7vEYL08hUdkD1Rv"
-FILTERS = "trta_filters."  # in a file of --save-model, the keys of Lens's filters
+Shape = tuple[int, int]  # height and width
 
 
 class Unavailable(OSError):
     """Weights could not be fetched."""
 
 
-def config(name: str) -> dict[str, Any]:
-    """What is known of a model without building it. Refuses an unknown name."""
+@dataclass(frozen=True)
+class Network:
+    """What is known of a network without building it."""
+
+    name: str
+    weights: str | None
+    config: dict[str, Any]  # in the form of timm's `pretrained_cfg`
+    own: userfiles.Spec | None = None
+
+    @property
+    def architecture(self) -> str:
+        return self.config["architecture"]
+
+    @property
+    def side(self) -> int | None:
+        """Of the images that it was trained on. A user's own network does not say."""
+        return self.config["input_size"][-1]
+
+    @property
+    def is_cifar(self) -> bool:
+        """ResNeXt-29: not timm's, made for 32 pixels alone, and with no weights on the hub."""
+        return self.architecture == "resnext29"
+
+    @property
+    def described(self) -> str:
+        """Which weights it has."""
+        if self.weights or self.own:
+            return self.weights or self.name
+        tagged = ".".join(filter(None, [self.architecture, self.config.get("tag")]))
+        return HUB_FILES.get(self.name) or self.config.get("hf_hub_id") or tagged
+
+    def build(self, shape: Shape | None = None, **options: Any) -> Any:
+        """The architecture, with random weights unless `pretrained=True` or it is a user's own."""
+        if self.own:
+            return build_own(self.own)
+        if self.is_cifar:
+            return ResNeXt29(**options).eval()
+        if shape and self.config["fixed_input_size"]:
+            options["img_size"] = shape
+        return timm.create_model(self.config["name"], **options).eval()
+
+    def load(self, shape: Shape | None = None) -> Any:
+        """The architecture with the weights that it names, or those of a file. Never any others."""
+        if self.weights:
+            return self.read(self.weights, shape)
+        if self.own:
+            return self.build()
+        if self.is_cifar:
+            raise ValueError(
+                f"resnext29 needs a weights file: give --base-weights, from {RESNEXT29}"
+            )
+        try:
+            if self.name not in HUB_FILES:
+                return self.build(shape, pretrained=True)
+            path = hf_hub_download(HUB_FILES[self.name], "model.safetensors")
+        except Exception as error:  # the hub's client and timm raise many types
+            raise Unavailable(
+                f"cannot fetch the weights {self.described} ({type(error).__name__}): check the"
+                " connection to huggingface.co, or give a file with --base-weights or --ref-weights"
+            ) from None
+        return self.read(path, shape)
+
+    def read(self, path: str, shape: Shape | None) -> Any:
+        try:
+            state = checkpoints.read(path, statistics=True)
+            filters = {key: state.pop(key) for key in [*state] if key.startswith(FILTERS)}
+            count = checkpoints.classes(state, heads(self.config))
+            model = self.build(shape, num_classes=count) if count else self.build(shape)
+            checkpoints.fit(model, state, path, self.name)
+            put_filters(model, filters, path)
+        except ValueError as error:
+            if self.is_cifar:
+                raise ValueError(f"{error}. The published weights are at {RESNEXT29}") from None
+            raise
+        return model
+
+
+def find(name: str, weights: str | None = None) -> Network:
+    """A short name, a timm name or FILE.py:FUNCTION. Loads nothing, and runs no file."""
+    config: dict[str, Any]
     if spec := userfiles.split(name):
         spec.source()
-        return {"architecture": "own", "input_size": [None], "fixed_input_size": False}
+        config = {"architecture": "own", "input_size": [None], "fixed_input_size": False}
+        return Network(name, weights, config, spec)
     if name == "resnext29":
-        shape = {"input_size": (3, 32, 32), "fixed_input_size": True}
-        return {"architecture": name, **shape, **ResNeXt29.pretrained_cfg}
+        config = {"architecture": name, "input_size": (3, 32, 32), "fixed_input_size": True}
+        return Network(name, weights, config | ResNeXt29.pretrained_cfg)
     full = PINNED.get(name, name)
-    architecture = full.partition(".")[0]
     try:
         found = timm.models.get_pretrained_cfg(full) if timm.is_model(full) else None
     except RuntimeError:  # an unknown tag
@@ -58,31 +135,8 @@ def config(name: str) -> dict[str, Any]:
         hint = f"did you mean {close[0]!r}? " if close else ""
         known = ", ".join([*PINNED, "resnext29", "any timm name or FILE.py:FUNCTION"])
         raise ValueError(f"unknown model {name!r}: {hint}choose from {known}")
-    return found.to_dict() | {"architecture": architecture, "name": full}
-
-
-def image_size(name: str) -> int | None:
-    return config(name)["input_size"][-1]
-
-
-def describe(name: str, weights: str | None) -> str:
-    """Which weights a name stands for."""
-    if userfiles.split(name):
-        return weights or name
-    found = config(name)
-    tagged = ".".join(filter(None, [found["architecture"], found.get("tag")]))
-    return weights or HUB_FILES.get(name) or found.get("hf_hub_id") or tagged
-
-
-def build(name: str, size: int | None = None, **options: Any) -> Any:
-    """The architecture, with random weights unless `pretrained=True` or it is a user's own."""
-    if spec := userfiles.split(name):
-        return build_own(spec)
-    if name == "resnext29":
-        return ResNeXt29(**options).eval()
-    if size and config(name)["fixed_input_size"]:
-        options["img_size"] = size
-    return timm.create_model(config(name)["name"], **options).eval()
+    config = found.to_dict() | {"architecture": full.partition(".")[0], "name": full}
+    return Network(name, weights, config)
 
 
 def build_own(spec: userfiles.Spec) -> nn.Module:
@@ -98,135 +152,3 @@ def build_own(spec: userfiles.Spec) -> nn.Module:
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError(f"{spec} returns TorchScript, which cannot adapt: return the plain module")
     return getattr(model, "_orig_mod", model).eval()  # torch.compile's wrapper cannot be copied
-
-
-def load(name: str, weights: str | None = None, size: int | None = None) -> Any:
-    """The architecture with the weights that it names, or those of a file. Never any others."""
-    if userfiles.split(name) and not weights:
-        return build(name)
-    if name == "resnext29" and not weights:
-        raise ValueError(f"resnext29 needs a weights file: give --base-weights, from {RESNEXT29}")
-    sized: Any = {"size": size} if size else {}
-    described = describe(name, weights)
-    if not weights:
-        try:
-            if name not in HUB_FILES:
-                return build(name, pretrained=True, **sized)
-            weights = hf_hub_download(HUB_FILES[name], "model.safetensors")
-        except Exception as error:  # the hub's client and timm raise many types
-            raise Unavailable(
-                f"cannot fetch the weights {described} ({type(error).__name__}): check the"
-                " connection to huggingface.co, or give a file with --base-weights or --ref-weights"
-            ) from None
-    try:
-        state = checkpoints.read(weights, statistics=True)
-        filters = {key: state.pop(key) for key in [*state] if key.startswith(FILTERS)}
-        count = checkpoints.classes(state, heads(config(name)))
-        model = build(name, **sized, **({"num_classes": count} if count else {}))
-        checkpoints.fit(model, state, weights, name)
-        put_filters(model, filters, weights)
-    except ValueError as error:
-        if name == "resnext29":
-            raise ValueError(f"{error}. The published weights are at {RESNEXT29}") from None
-        raise
-    return model
-
-
-def put_filters(model: nn.Module, state: dict[str, Tensor], path: str) -> None:
-    """For `deploy` to run first. They are no layers of the model, so no method trains them."""
-    state = {key.removeprefix(FILTERS): value for key, value in state.items()}
-    count = len({key.partition(".")[0] for key in state})
-    filters = nn.Sequential(*(lens.Filter() for _ in range(count)))
-    try:
-        filters.load_state_dict(state)
-    except RuntimeError:
-        raise ValueError(f"{path} holds a filter that is not Lens's") from None
-    vars(model)["trta_filters"] = filters.requires_grad_(False)
-
-
-def heads(found: dict[str, Any]) -> list[str]:
-    names = found.get("classifier") or []
-    return [names] if isinstance(names, str) else list(names)
-
-
-def keep_classes(model: Any, columns: list[int]) -> None:
-    """Cut the head down, so that no method ever sees the other classes."""
-    if getattr(model, "trta_own", False):  # whose head is unknown
-        model.trta_columns = columns
-        return
-    for name in heads(model.pretrained_cfg):
-        head = model.get_submodule(name)
-        for key, parameter in list(head.named_parameters()):
-            setattr(head, key, nn.Parameter(parameter.detach()[columns]))
-        head.out_features = len(columns)
-    model.num_classes = len(columns)
-
-
-def deploy(
-    model: Any,
-    device: torch.device,
-    precision: str = "fp32",
-    *,
-    normalize: bool = True,
-    layout: torch.memory_format = torch.channels_last,
-    own: bool = False,
-) -> nn.Module:
-    """Give the model its input statistics, layout and precision, in place.
-
-    A wrapper module would rename every layer, and SAR chooses layers by name. A user's `own` model
-    normalizes for itself and keeps its layout, since a `view` in it would fail on another.
-    """
-    for key, neutral in {"mean": 0.0, "std": 1.0}.items():
-        value = torch.tensor(model.pretrained_cfg[key] if normalize and not own else [neutral])
-        model.register_buffer(f"trta_{key}", value.view(-1, 1, 1), persistent=False)
-    model.trta_precision, model.trta_own, model.trta_columns = precision, own, None
-    model.trta_layout = torch.contiguous_format if own else layout
-    vars(model).setdefault("trta_filters", nn.Sequential()).to(device)
-    model.trta_forward = getattr(model, "trta_forward", model.forward)
-    model.forward = MethodType(forward, model)
-    return model.to(device) if own else model.to(device, memory_format=layout)
-
-
-def forward(model: Any, x: Tensor) -> Tensor:
-    x = (model.trta_filters(x) - model.trta_mean) / model.trta_std
-    x = x.contiguous(memory_format=model.trta_layout)
-    # The cache of cast weights is common to all threads, and would go stale at a step.
-    autocast = partial(torch.autocast, x.device.type, torch.bfloat16, cache_enabled=False)
-    with autocast() if model.trta_precision == "bf16" else nullcontext():
-        logits = model.trta_forward(x)
-    if not isinstance(logits, Tensor):
-        raise TypeError(f"it returns a {type(logits).__name__}, not logits of shape (B, C)")
-    if logits.shape[1:] in ((), (1,)):  # one logit z stands for two classes, [0, z]
-        logits = nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-    if logits.dim() != 2 or len(logits) != len(x):
-        raise TypeError(f"it returns the shape {tuple(logits.shape)}, not logits of shape (B, C)")
-    return (logits[:, model.trta_columns] if model.trta_columns else logits).float()
-
-
-def count_classes(model: nn.Module, name: str, x: Tensor) -> int:
-    """By trying a deployed model on a batch."""
-    try:
-        with userfiles.blame(), torch.no_grad():
-            return model(x).shape[1]
-    except (RuntimeError, TypeError, AssertionError) as error:
-        if userfiles.OUT_OF_MEMORY.search(cause := " ".join(str(error).split())):
-            raise
-        raise ValueError(f"{name} fails on images of shape {tuple(x.shape)}: {cause}") from None
-
-
-def store_frozen_in_bfloat16(model: nn.Module) -> None:
-    """Cast once what autocast would cast on every pass. Results stay the same, bit for bit."""
-    for layer in model.modules():
-        if (
-            type(layer) in (nn.Conv2d, nn.Linear)
-            and not layer.get_parameter("weight").requires_grad
-        ):
-            layer.bfloat16()
-
-
-def unfuse_attention(model: nn.Module) -> None:
-    """On a CPU in bfloat16, fused attention gains less going forward than it loses going back."""
-    layer: Any
-    for layer in model.modules():
-        if hasattr(layer, "fused_attn"):
-            layer.fused_attn = False

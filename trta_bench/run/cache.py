@@ -77,11 +77,11 @@ def fingerprint(tensor: Tensor) -> bytes:
     return digest(f"{tensor.dtype} {tensor.shape}".encode(), values)
 
 
-def remember_logits(model: Any, size: int, cache: Cache) -> None:
+def remember_logits(model: Any, shape: tuple[int, int], cache: Cache) -> None:
     """In place, for a frozen model on a CPU. Keyed on the whole batch, for batch statistics."""
     forward = torch.no_grad()(model.forward)
     # The answer to a probe stands for what weights leave out: code, precision, mode and machine.
-    probe = forward(torch.rand(2, 3, size, size, generator=torch.Generator().manual_seed(0)))
+    probe = forward(torch.rand(2, 3, *shape, generator=torch.Generator().manual_seed(0)))
     tensors = [probe, *model.parameters(), *model.buffers()]
     context = f"{torch.__version__} {torch.get_num_threads()}".encode()
     identity = digest(context, *map(fingerprint, tensors))

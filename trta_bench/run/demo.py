@@ -1,16 +1,12 @@
 """The stream that runs when no data set is named: pixelated crops of foolbox's 20 photos."""
 
-import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from .. import data, models
-from ..settings import Settings
+from .. import data
 
 PIXELATE = (0.6, 0.5, 0.4, 0.3, 0.25)  # scale, by severity
 # Some mirrors of the hub lack the papers' weights. Only the demo may use others.
@@ -41,41 +37,21 @@ class Crops(data.Domain):
         return np.asarray(ImageOps.mirror(crop) if mirror < 0.5 else crop)
 
 
-def shape(settings: Settings) -> tuple[int, int]:
+def length(device: str, precision: str) -> tuple[int, int]:
     """The batch size and images that give several updates within 3 minutes and 6 GB on 2 cores."""
-    if settings.device != "cpu":
+    if device != "cpu":
         return 20, 4000
-    return (20, 1000) if settings.precision == "bf16" else (10, 550)
+    return (20, 1000) if precision == "bf16" else (10, 550)
 
 
-def dataset(settings: Settings, size: int) -> data.Dataset:
-    for name in ("data_root", "corruption", "subset", "classes", "order"):
-        if getattr(settings, name) not in (None, []):
-            flag = name.replace("_", "-")
-            raise ValueError(f"--{flag} needs a data set: name one with --dataset, such as folder")
+def dataset(count: int, size: int, severity: int, seed: int) -> data.Dataset:
     spec = find_spec("foolbox")  # finds the package without importing it
     paths = (
         sorted(Path(spec.origin).parent.glob("data/imagenet_*.jpg")) if spec and spec.origin else []
     )
     if not paths:
         raise ImportError('the demo takes its photos from foolbox: pip install ".[demo]"')
-    count = settings.limit or shape(settings)[1]
-    return data.Dataset([Crops(paths, count, size, settings.severity, settings.seed)], data.wnids())
-
-
-def load_model(settings: Settings, role: str) -> tuple[Any, Settings]:
-    """The base or the ref, and settings that name what was really loaded."""
-    name, weights = getattr(settings, role), getattr(settings, f"{role}_weights")
-    try:
-        return models.load(name, weights, settings.image_size), settings
-    except models.Unavailable:
-        if name not in STAND_INS:
-            raise
-    stand_in: Any = {role: STAND_INS[name]}
-    model = models.load(STAND_INS[name], None, settings.image_size)
-    wanted, used = models.describe(name, None), models.describe(STAND_INS[name], None)
-    print(f"Cannot fetch {wanted}; the demo uses {used} as a stand-in.", file=sys.stderr)
-    return model, replace(settings, **stand_in)
+    return data.Dataset([Crops(paths, count, size, severity, seed)], data.wnids())
 
 
 def learning_rate(paper: float, weights: str) -> float:

@@ -4,18 +4,23 @@ import csv
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from .. import paired, results, userfiles
 from ..settings import Settings
-from .experiment import Contender, Experiment, prepare
-from .metrics import Meter
+from . import resolve
+from .experiment import Contender, Experiment
+from .metrics import Meter, difference
 from .score import Result, counted, score
 from .stream import Stream
+
+
+class Outcome(NamedTuple):
+    scores: Result
+    meters: list[Meter]  # one for each domain
 
 
 def run(
@@ -29,40 +34,63 @@ def run(
     """`save` gets the result so far after each domain, so that a failure loses only the last."""
     with userfiles.blame(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
         torch.manual_seed(settings.seed % 2**64)  # for users' files: ours have their own generators
-        experiment = prepare(settings, stack, exports=bool(save_model))
-        stream = experiment.stream
-        rivals: dict[str, Result] = {}
-
-        def keep(scores: Result, meters: list[Meter]) -> None:
-            if predictions:
-                write_predictions(predictions, stream, meters)
-            if save:
-                save(record(experiment, scores, rivals))
-
-        if experiment.generates:  # off the clock, so that no time depends on what was cached
-            with bar("generating", stream, progress) as shown:
-                for batch in stream.batches():
-                    shown.update(len(batch.images))
-        for rival in experiment.rivals:
-            rivals[rival.name] = play(rival, stream, progress)
-        scores = play(experiment.contender, stream, progress, on_part=keep)
-        if count := scores["non_finite"]:
-            warning = f"the logits of {count:,} images were not finite: none counts as right"
-            warnings.warn(warning, stacklevel=2)
-        if experiment.export and save_model:
-            experiment.export.save(save_model, stream.last_images())
-    return record(experiment, scores, rivals)
+        experiment = resolve.experiment(settings, stack, exports=bool(save_model))
+        if predictions and experiment.maps:
+            raise ValueError(
+                "--predictions has one class for each image: leave it out for a segmenter"
+            )
+        return conduct(experiment, save, predictions, progress, save_model)
 
 
-def play(contender: Contender, stream: Stream, progress: bool, **options: Any) -> Result:
-    with bar(contender.name, stream, progress) as shown, stream.parts() as parts:
+def conduct(
+    experiment: Experiment,
+    save: Callable[[Result], None] | None,
+    predictions: str | None,
+    progress: bool,
+    save_model: str | None,
+) -> Result:
+    stream = experiment.stream
+    if experiment.generates:  # off the clock, so that no time depends on what was cached
+        with bar("generating", stream, progress) as shown:
+            for batch in stream.batches():
+                shown.update(len(batch.images))
+    rivals = {rival.name: play(rival, stream, progress) for rival in experiment.rivals}
 
-        def tick(images: int, updates: int) -> None:
-            shown.set_postfix(updates=updates, refresh=False)
-            shown.update(images)
+    def keep(so_far: Outcome) -> None:
+        if predictions:
+            write_predictions(predictions, stream, so_far.meters)
+        if save:
+            save(record(experiment, so_far, rivals))
 
-        _, method, schedule, learns = contender
-        return score(method, parts, schedule, learns=learns, on_batch=tick, **options)
+    outcome = play(experiment.contender, stream, progress, keep)
+    if count := outcome.scores["non_finite"]:
+        warning = f"the logits of {count:,} images were not finite: none counts as right"
+        warnings.warn(warning, stacklevel=3)
+    if experiment.export and save_model:
+        experiment.export.save(save_model, stream.last_images())
+    return record(experiment, outcome, rivals)
+
+
+def play(
+    contender: Contender,
+    stream: Stream,
+    progress: bool,
+    after_domain: Callable[[Outcome], None] = lambda so_far: None,
+) -> Outcome:
+    outcomes = []
+
+    def on_batch(images: int, updates: int) -> None:
+        shown.set_postfix(updates=updates, refresh=False)
+        shown.update(images)
+
+    def on_part(scores: Result, meters: list[Meter]) -> None:
+        outcomes.append(Outcome(scores, meters))
+        after_domain(outcomes[-1])
+
+    name, method, schedule, learns = contender
+    with bar(name, stream, progress) as shown, stream.parts() as parts:
+        score(method, parts, schedule, learns=learns, on_batch=on_batch, on_part=on_part)
+    return outcomes[-1]
 
 
 def bar(name: str, stream: Stream, shown: bool) -> Any:
@@ -70,9 +98,9 @@ def bar(name: str, stream: Stream, shown: bool) -> Any:
     return tqdm(desc=name, total=total, unit="image", disable=not shown, leave=False, mininterval=1)
 
 
-def record(experiment: Experiment, scores: Result, rivals: dict[str, Result]) -> Result:
+def record(experiment: Experiment, outcome: Outcome, rivals: dict[str, Outcome]) -> Result:
     """The scores as a result file holds them."""
-    settings = asdict(experiment.settings) | experiment.provenance
+    scores, settings = outcome.scores, experiment.record
     result = {"format": results.FORMAT, "settings": settings, "timed": experiment.timed, **scores}
     if not experiment.timed:
         result["adapt_seconds"] = None
@@ -80,15 +108,16 @@ def record(experiment: Experiment, scores: Result, rivals: dict[str, Result]) ->
             domain | {"adapt_seconds": None, "timeline": domain["timeline"] | {"updates": []}}
             for domain in scores["domains"]
         ]
-    if settings["method"] == "source":
+    if experiment.contender.name == "source":
         result["source_accuracy"] = scores["accuracy"]
-    for name, rival in rivals.items():
+    for name, (rival, meters) in rivals.items():
         theirs = {domain["name"]: domain for domain in rival["domains"]}
         gain = paired.gain((ours, theirs[ours["name"]]) for ours in counted(scores["domains"]))
         result[f"{name}_accuracy"] = rival["accuracy"]
         result.setdefault("compared", {})[name] = {
             "accuracy": rival["accuracy"],
             "pmi": rival["pmi"],
+            "differ": difference(outcome.meters, meters),
             **dict(zip(paired.Gain._fields, gain or (None, None), strict=True)),
         }
     return result

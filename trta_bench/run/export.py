@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from .. import models, results
+from .. import results
+from ..models import deployed
 
 
 class Export:
@@ -33,9 +34,9 @@ class Export:
         inside = {id(t) for m in (front, network) for t in m.state_dict(keep_vars=True).values()}
         if not inside.issuperset(map(id, model.state_dict(keep_vars=True).values())):
             raise self.refusal
-        filters = nn.Sequential(*front, *network.trta_filters).state_dict(prefix=models.FILTERS)
+        filters = nn.Sequential(*front, *network.trta_filters).state_dict(prefix=deployed.FILTERS)
         try:
-            models.put_filters(self.plain, filters, "")
+            deployed.put_filters(self.plain, filters, "")
         except ValueError:
             raise self.refusal from None
         return front, network, filters

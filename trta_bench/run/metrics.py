@@ -14,14 +14,72 @@ from trta_runner import Update
 from .. import paired
 
 CURVE_POINTS, TIMELINE_BATCHES, BINS = 200, 100, 10
+GRID = 32  # a map's PMI, and where it differs from another, are taken on GRID x GRID pixels
+IGNORE = 255  # in a mask, as -1 is
+
+
+class Hits:
+    """A classifier's score: accuracy."""
+
+    def __init__(self) -> None:
+        self.images: list[bool] = []
+        self.right = 0
+
+    def add(self, predictions: Tensor, labels: Tensor) -> None:
+        hits = (labels >= 0) & (predictions == labels)
+        self.images += hits.tolist()
+        self.right += int(hits.sum())
+
+    def forget(self) -> None:
+        self.images, self.right = [False] * len(self.images), 0
+
+    def score(self, scored_images: int) -> float:
+        return 100 * (self.right / scored_images)
+
+    def details(self) -> dict[str, Any]:
+        return {}
+
+
+class Overlaps:
+    """A segmenter's score: mean IoU, from each class's pixels in the intersection and the union."""
+
+    def __init__(self, classes: int) -> None:
+        self.images: list[np.ndarray] = []
+        self.total = np.zeros((2, classes), np.int64)
+
+    def add(self, predictions: Tensor, labels: Tensor) -> None:
+        def count(pixels: Tensor) -> np.ndarray:
+            return pixels.bincount(minlength=self.total.shape[1]).numpy()
+
+        for predicted, mask in zip(predictions, labels, strict=True):
+            predicted, mask = predicted[mask >= 0], mask[mask >= 0]
+            both = count(mask[predicted == mask])
+            self.images.append(
+                np.stack([both, count(mask) + count(predicted[predicted >= 0]) - both])
+            )
+            self.total += self.images[-1]
+
+    def forget(self) -> None:
+        self.total[:] = 0
+        self.images = [self.total.copy()] * len(self.images)
+
+    def score(self, scored_images: int) -> float:
+        return paired.mean_iou(self.total)
+
+    def details(self) -> dict[str, Any]:
+        return {
+            "iou": [None if math.isnan(v) else v for v in paired.class_iou(self.total).tolist()]
+        }
 
 
 class Meter:
     """Takes the served predictions from the server, and notes on each update from the adapter."""
 
     def __init__(self) -> None:
-        self.labels: list[int] = []  # -1: not scored
-        self.predictions: list[int] = []  # -1: the logits were not finite
+        self.tally: Hits | Overlaps = Hits()
+        self.labels: list[int] = []  # -1: not scored. For a mask, its highest class
+        self.predictions: list[Any] = []  # a class, or a grid of them; -1: logits not finite
+        self.non_finite = 0
         self.ends: list[int] = []  # for each batch: the images so far,
         self.spans: list[tuple[float, float]] = []  # its arrival and its answer,
         self.starts: list[float] = []  # and when it reached the network
@@ -31,39 +89,59 @@ class Meter:
         self.entered: float | None = None
         self.start_scoring()
 
+    @property
+    def maps(self) -> bool:
+        return isinstance(self.tally, Overlaps)
+
     def start_scoring(self) -> None:
         """The images so far do not count."""
-        self.labels = [-1] * len(self.labels)
-        self.right = self.scored = 0
+        self.labels, self.scored = [-1] * len(self.labels), 0
+        self.tally.forget()
         self.probs_sum, self.entropy_sum = np.zeros(1), 0.0
         self.curve: list[tuple[int, float | None, float]] = []
 
     def saw(self, images: Tensor, labels: Tensor) -> None:
         """A few hundred values of each image tell streams apart, whatever the batch size."""
-        sample = images.flatten(1)[:, :: images[0].numel() // 256 | 1].float().cpu()
-        self.digest.update(torch.cat([sample, labels[:, None]], 1).numpy().tobytes())
+        rows = [values.reshape(len(values), -1) for values in (images, labels)]
+        samples = [row[:, :: row.shape[1] // 256 | 1].float().cpu() for row in rows]
+        self.digest.update(torch.cat(samples, 1).numpy().tobytes())
 
     def served(self, logits: Tensor, labels: Tensor, arrival: float, answer: float) -> None:
-        logits, scored = per_class(logits).cpu(), labels >= 0
+        logits = per_class(logits)
+        labels, maps = labels_for(logits, labels), logits.dim() == 4
+        if maps and not self.maps:
+            self.tally = Overlaps(logits.shape[1])
+        finite = logits.isfinite().flatten(1).all(1).cpu()
+        predictions = logits.max(1).indices.cpu()
+        predictions[~finite] = -1
+        image_labels = labels.reshape(len(labels), -1).amax(1)
+        scored = image_labels >= 0
         if scored.any() and not self.scored:
             self.start_scoring()
-        finite = logits.isfinite().all(1)
-        predictions = logits.argmax(1).where(finite, -1)
-        self.labels += labels.tolist()
-        self.predictions += predictions.tolist()
-        self.right += int((scored & (predictions == labels)).sum())
+        self.tally.add(predictions, labels)
+        self.labels += image_labels.tolist()
+        self.predictions += (
+            list(on_grid(predictions).short().numpy()) if maps else predictions.tolist()
+        )
+        self.non_finite += int((~finite).sum())
         self.scored += int(scored.sum())
-        logits = logits[finite & scored if self.scored else finite]
-        self.probs_sum = self.probs_sum + logits.softmax(1).sum(0).numpy()
-        self.entropy_sum += augr.softmax_entropy(logits).nan_to_num().sum().item()
+        logits = (on_grid(logits) if maps else logits).cpu()
+        self.add_to_pmi(logits[finite & scored if self.scored else finite])
         self.ends.append(len(self.labels))
         self.spans.append((arrival, answer))
         self.starts.append(arrival if self.entered is None else self.entered)
         self.curve.append((len(self.labels), self.accuracy(), self.pmi()))
         self.entered = None
 
+    def add_to_pmi(self, logits: Tensor) -> None:
+        rows = logits.movedim(1, -1).reshape(-1, logits.shape[1])  # an image or a pixel each
+        self.probs_sum = self.probs_sum + rows.softmax(1).sum(0).numpy()
+        self.entropy_sum += augr.softmax_entropy(rows).nan_to_num().sum().item()
+
     def learned_from(self, method: Any, logits: Any) -> None:
         logits = per_class(logits)
+        if logits.dim() == 4:  # the grids are of whole images
+            return
         rows = [augr.softmax_entropy(logits) / math.log(logits.shape[1])]
         if (reference := getattr(method, "reference_logits", None)) is not None:
             rows.append(augr.agreement(logits, per_class(reference)))
@@ -72,7 +150,8 @@ class Meter:
         self.update_notes.append(torch.cat([predictions[None], bins]).cpu().numpy().astype("i4"))
 
     def accuracy(self) -> float | None:
-        return 100 * (self.right / self.scored) if self.scored else None
+        """In percent. For maps, the mean IoU."""
+        return self.tally.score(self.scored) if self.scored else None
 
     def pmi(self) -> float:
         """Predictive mutual information: high when predictions are both confident and varied."""
@@ -91,7 +170,7 @@ class Meter:
 
     def summary(self, scenes: np.ndarray | None = None) -> dict[str, Any]:
         """`scenes` numbers the scene of each image. By default each is its own."""
-        labels, predictions = np.array(self.labels), np.array(self.predictions)
+        labels = np.array(self.labels)
         start, shown = self.spans[0][0], self.spans[:TIMELINE_BATCHES]
         timeline = {
             "predictions": shown,
@@ -103,16 +182,17 @@ class Meter:
         scenes = np.arange(len(labels)) if scenes is None else np.asarray(scenes)
         if len(scenes) != len(labels):
             raise ValueError(f"there are {len(scenes)} scene numbers for {len(labels)} images")
-        correct = (labels == predictions) & (labels >= 0)
+        scenes = paired.blocks(scenes) if self.maps else scenes
+        each = paired.pack(np.array(self.tally.images), labels >= 0, scenes) | self.tally.details()
         return {
             "accuracy": self.accuracy(),
             "images": len(labels),
             "scored_images": self.scored,
-            "non_finite": self.predictions.count(-1),
+            "non_finite": self.non_finite,
             "seconds": self.spans[-1][1] - start,
             "pmi": self.pmi(),
             "stream": self.digest.hexdigest()[:16],
-            **(paired.pack(correct, labels >= 0, scenes) if self.scored else {}),
+            **(each if self.scored else {}),
             "curve": dict(zip(("images", "accuracy", "pmi"), map(list, curve), strict=True)),
             "timeline": {k: (np.array(v) - start).round(5).tolist() for k, v in timeline.items()},
         }
@@ -122,6 +202,8 @@ class Meter:
 
         `schedule` holds this domain's updates, with calls counted from its first batch.
         """
+        if not self.update_notes:
+            return {}
         cells = np.zeros((2, BINS, BINS), int)  # count and correct, by agreement and entropy
         for update, (predictions, *bins) in zip(schedule, self.update_notes, strict=True):
             end = self.ends[update.batch]
@@ -137,11 +219,43 @@ class Meter:
 
 
 def per_class(logits: Any) -> Tensor:
-    """(B, C) in float32. One logit z stands for two classes, [0, z]."""
-    if not isinstance(logits, Tensor) or logits.dim() not in (1, 2):
+    """(B, C) or (B, C, H, W), in float32. One logit z stands for two classes, [0, z]."""
+    if not isinstance(logits, Tensor) or logits.dim() not in (1, 2, 4):
         found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        raise ValueError(f"a method and its model must return logits of shape (B, C), not {found}")
+        wanted = "logits of shape (B, C) or (B, C, H, W)"
+        raise ValueError(f"a method and its model must return {wanted}, not {found}")
     return augr.per_class(logits.detach()).float()
+
+
+def labels_for(logits: Tensor, labels: Tensor) -> Tensor:
+    """A label for each prediction: of an image, or of a pixel."""
+    shape = (len(logits), *logits.shape[2:])
+    if logits.dim() == 4 and labels.dim() == 1 and (labels < 0).all():
+        return torch.full(shape, -1)
+    if labels.shape != shape:
+        raise ValueError(
+            f"logits of shape {tuple(logits.shape)} need labels of shape {shape},"
+            f" not {tuple(labels.shape)}"
+        )
+    if logits.dim() == 2:
+        return labels
+    classes, masks = logits.shape[1], labels.long()
+    masks = masks.masked_fill(masks == IGNORE, -1)
+    if masks.max() >= classes:
+        raise ValueError(f"a mask has the class {masks.max()}, but the model has {classes} classes")
+    return masks
+
+
+def on_grid(maps: Tensor) -> Tensor:
+    rows, columns = ((torch.arange(GRID) * 2 + 1) * side // (2 * GRID) for side in maps.shape[-2:])
+    return maps[..., rows[:, None], columns]
+
+
+def difference(ours: list[Meter], theirs: list[Meter]) -> float:
+    """The percentage of images, or of pixels, on which two methods disagree."""
+    pairs = zip(ours, theirs, strict=False)  # ours may be unfinished
+    differ = [np.not_equal(a.predictions, b.predictions).ravel() for a, b in pairs]
+    return 100 * float(np.concatenate(differ).mean())
 
 
 def percentiles(seconds: list[float]) -> dict[str, float]:

@@ -23,7 +23,7 @@ from .metrics import Meter, percentiles
 __all__ = ["Part", "Schedule", "score"]
 
 Result = dict[str, Any]
-Batches = Iterable[Any]  # each starts with images and labels; the label -1 means unknown
+Batches = Iterable[Any]  # each starts with images, and labels or masks; -1 means unknown
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ def serve(
         if isinstance(batch, Tensor | dict) or len(batch) < 2:
             raise ValueError("a batch is (images, labels), with the label -1 where it is unknown")
         images, labels = batch[0], torch.as_tensor(batch[1]).cpu()
-        if not len(images) or labels.shape != (len(images),):
+        if not len(images) or labels.dim() not in (1, 3) or len(labels) != len(images):
             raise ValueError(f"{len(images)} images have labels of shape {tuple(labels.shape)}")
         meter.saw(images, labels)
         arrival = time.perf_counter()
@@ -206,6 +206,7 @@ def total(domains: list[Result], meters: list[Meter]) -> Result:
 
     sums = ("images", "non_finite", "updates", "seconds", "adapt_seconds")
     return {
+        "metric": "mean_iou" if meters[0].maps else "accuracy",
         "accuracy": mean("accuracy"),
         "pmi": mean("pmi"),
         **{key: sum(domain[key] for domain in domains) for key in sums},

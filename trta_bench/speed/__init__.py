@@ -14,53 +14,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="interleaved repeats (default 3)")
     add("--seconds", type=float, default=6.0, help="least length of a paced trial (default 6)")
-    add("--priority", choices=["server", "idle"], help="default server, or idle with --guard")
+    add(
+        "--priority",
+        choices=["server", "idle"],
+        help="the runner's (default server, or idle with --guard; without it, steady runs in line)",
+    )
     add("--default-allocator", action="store_true", help="leave malloc alone, as pasted files do")
     add("--serving-only", action="store_true", help="time method.model against the bare network")
     add("--out", metavar="FILE", help="save the figures as JSON")
 
 
 def main(args: argparse.Namespace) -> int:
-    settings = Settings.from_dict({"batch_size": 8} | given_flags(args))
+    given = given_flags(args)
+    settings = Settings.from_dict({"batch_size": 8} | given)
     if args.rounds < 1 or not 0 < args.seconds <= 3600:
         raise ValueError("--rounds must be at least 1, and --seconds above 0 and at most 3600")
     out = args.out and results.writable(args.out)
-    from .. import methods  # slow to import
-    from ..run import experiment  # slow to import
-    from . import timing  # slow to import
+    from ..run import resolve  # slow to import
+    from . import timing
 
-    methods.check(replace(settings, delay=1))
-    entry, _ = methods.parse(settings.method)
-    if entry.needs_source or not (entry.learns or settings.guard) or settings.method == "source":
-        raise ValueError(f"{settings.method} cannot be timed on random data: try --method tent")
-    settings = experiment.with_defaults(settings)
-    settings = replace(settings, delay=None, image_size=experiment.input_size(settings))
-    if entry.takes("d_margin"):  # random weights are never confident, and nothing would be learned
+    choice = resolve.method(settings)
+    if choice.needs_source or choice.name == "source":
+        raise ValueError(f"{choice.name} cannot be timed on random data: try --method tent")
+    if choice.entry.takes("d_margin"):  # random weights are never confident, and would not learn
         settings = replace(settings, set={"e_margin": 10.0, "d_margin": 2.0} | settings.set)
-    keep_memory = not args.default_allocator
-    if getattr(args, "serving_only", False):
-        sizes = [args.batch_size] if "batch_size" in args else [1, 32]
-        figures = timing.measure_serving(settings, sizes, args.rounds * args.seconds, keep_memory)
-        print(describe_serving(figures))
+    background = settings.guard or (choice.entry.learns and not choice.inline_only)
+    in_line = not background or (choice.entry.in_line and not (settings.guard or args.priority))
+    if in_line and "batch_size" not in given:
+        settings = replace(settings, batch_size=1)
+    plan, count = resolve.plan(settings), resolve.batch_size(settings)
+    setup = timing.Setup(plan, count, keep_memory=not args.default_allocator)
+    figures: dict[str, Any] = {"format": 1, "settings": resolve.record(settings, plan)}
+
+    seconds = args.rounds * args.seconds
+    if args.serving_only:
+        counts = [count] if "batch_size" in given else [1, 32]
+        rows = {str(n): timing.serving(replace(setup, batch_size=n), seconds) for n in counts}
+        figures["serving_ms"] = rows
+        print(describe_passes(figures["settings"], rows))
+    elif in_line:
+        figures["in_line_ms"] = rows = {str(count): timing.in_line(setup, seconds)}
+        print(describe_passes(figures["settings"], rows))
     else:
-        priority = getattr(args, "priority", None) or ("idle" if settings.guard else "server")
-        figures = timing.measure(settings, args.rounds, args.seconds, keep_memory, priority)
+        priority = args.priority or ("idle" if settings.guard else "server")
+        figures |= timing.measure(setup, args.rounds, args.seconds, priority)
         print(describe(figures))
     if out:
         results.write(out, figures)
     return 0
 
 
-def title(settings: dict[str, Any]) -> str:
-    method = settings["method"] + " under the guard" * settings.get("guard", False)
-    return f"{method} on {settings['base']}, {settings['precision']}, {settings['hardware']}"
+def title(record: dict[str, Any]) -> str:
+    method = record["method"] + (" under the guard" if record["guard"] else "")
+    return f"{method} on {record['base']}, {record['precision']}, {record['hardware']}"
 
 
-def describe_serving(figures: dict[str, Any]) -> str:
-    lines = [title(figures["settings"])]
-    for size, row in figures["serving_ms"].items():
-        lines += ["", f"Batches of {size}, median:"]
-        lines += [f"  {n:18}{ms:9.2f} ms {ms / row['bare network']:6.3f}x" for n, ms in row.items()]
+def describe_passes(record: dict[str, Any], rows: dict[str, dict[str, float]]) -> str:
+    """For each batch size, the times as multiples of the first."""
+    lines = [title(record)]
+    for count, row in rows.items():
+        first, width = next(iter(row.values())), max(map(len, row))
+        lines += ["", f"Batches of {count}, median:"]
+        lines += [f"  {name:{width}}{ms:10.2f} ms {ms / first:6.3f}x" for name, ms in row.items()]
     return "\n".join(lines)
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -23,24 +23,40 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
+from trta_guard import Guard
 from trta_runner import TRTA
 
-from .. import machine, methods, models, userfiles
+from .. import machine, methods, userfiles
 from ..run.metrics import percentiles
-from ..settings import Settings
+from ..run.plan import Plan
 
 DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",
 )  # fmt: skip
 GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
-SPARE, TIMED_UPDATES = 4, 20
+SPARE, TIMED_UPDATES, CLEAN_IMAGES = 4, 20, 8
 progress = partial(trange, unit="round", leave=False)
 
 
-class Build(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    batch_size: int
     keep_memory: bool
-    channels_last: bool
-    precision: str
+
+    def using(self, method: str) -> "Setup":
+        """Another method, unguarded, on the same base."""
+        choice, base = methods.choose(method), {"base": self.plan.networks["base"]}
+        return replace(self, plan=replace(self.plan, method=choice, networks=base, guard=False))
+
+    def tuned(self, keep_memory: bool, channels_last: bool, precision: str) -> "Setup":
+        plan = replace(self.plan, channels_last=channels_last, precision=precision)
+        return Setup(plan, self.batch_size, keep_memory)
+
+    def direct(self) -> "Setup":
+        """The network alone, as the method serves it: with fixed statistics, or each batch's."""
+        fixed = self.plan.guard or self.plan.method.entry.in_line
+        return self.using("source" if fixed else "tent")
 
 
 @dataclass
@@ -51,38 +67,33 @@ class Trial:
     own: list[float] = field(default_factory=list)  # each call's time outside the network
 
 
-def measure(
-    settings: Settings, rounds: int, seconds: float, keep_memory: bool, priority: str = "server"
-) -> dict[str, Any]:
-    official, tuned = Build(False, False, "fp32"), Build(keep_memory, True, settings.precision)
+def measure(setup: Setup, rounds: int, seconds: float, priority: str) -> dict[str, Any]:
+    official = setup.tuned(False, False, "fp32")
     steps = {"official style: float32, NCHW, default malloc": official}
-    if keep_memory:
-        steps["+ freed memory kept"] = Build(True, False, "fp32")
-    steps["+ channels-last"] = Build(keep_memory, True, "fp32")
-    if settings.precision == "bf16":
-        steps["+ bfloat16"] = tuned
+    if setup.keep_memory:
+        steps["+ freed memory kept"] = setup.tuned(True, False, "fp32")
+    steps["+ channels-last"] = setup.tuned(setup.keep_memory, True, "fp32")
+    if setup.plan.precision == "bf16":
+        steps["+ bfloat16"] = setup
     with ExitStack() as stack:
-        ask = start(stack, settings, steps)
+        ask = start(stack, steps)
         times = [
             [ask[name](time_update) for name in steps] for _ in progress(rounds, desc="updates")
         ]
-    builds = {DIRECT: tuned, OFFICIAL: official, THREAD: tuned, RUNNER: tuned}
+    builds = {DIRECT: setup.direct(), OFFICIAL: official, THREAD: setup, RUNNER: setup}
     return {
-        **record(settings),
         "update_seconds": dict(zip(steps, np.median(times, 0).tolist(), strict=True)),
         "priority": priority,
-        **compare(settings, builds, rounds, seconds, priority),
+        **compare(builds, rounds, seconds, priority),
     }
 
 
-def compare(
-    settings: Settings, builds: dict[str, Build], rounds: int, seconds: float, priority: str
-) -> dict[str, Any]:
+def compare(builds: dict[str, Setup], rounds: int, seconds: float, priority: str) -> dict[str, Any]:
     paced: dict[str, list[Trial]] = {name: [] for name in builds}
     unpaced: dict[str, list[Trial]] = {name: [] for name in builds}
     allowed = 0.0  # updates that the runner's idle time had room for
     with ExitStack() as stack:
-        ask = start(stack, settings, builds | {"alone": builds[RUNNER]})  # keeps the runner's peak
+        ask = start(stack, builds | {"alone": builds[RUNNER]})  # keeps the runner's peak
         for _ in progress(rounds, desc="serving"):
             for name in (OFFICIAL, THREAD, RUNNER, DIRECT):
                 unpaced[name].append(ask[name](trial, name, 0.0, seconds / 3))
@@ -98,7 +109,7 @@ def compare(
     def rate(trials: list[Trial], count: Callable[[Trial], int]) -> float:
         return sum(map(count, trials)) / sum(t.seconds for t in trials)
 
-    size = settings.batch_size or 1
+    size = builds[RUNNER].batch_size
     ours_own, direct_own = (np.mean([s for t in paced[n] for s in t.own]) for n in (RUNNER, DIRECT))
     return {
         "serving": {
@@ -116,45 +127,49 @@ def compare(
     }
 
 
-def measure_serving(
-    settings: Settings, sizes: list[int], seconds: float, keep_memory: bool
-) -> dict[str, Any]:
-    build = Build(keep_memory, True, settings.precision)
-    found = {str(n): passes(replace(settings, batch_size=n), build, seconds) for n in sizes}
-    return record(settings) | {"serving_ms": found}
-
-
-def record(settings: Settings) -> dict[str, Any]:
-    described = asdict(settings) | machine.describe(torch.device(settings.device))
-    return {"format": 1, "settings": described}
-
-
-def passes(settings: Settings, build: Build, seconds: float) -> dict[str, float]:
-    """Median milliseconds with no runner and no updates, so one process serves for all three."""
-    rivals = {
-        "bare network": warmed_up(replace(settings, guard=True), build, False),
-        "batch statistics": warmed_up(replace(settings, guard=False), build, False),
-        "method.model": warmed_up(settings, build, True),
+def serving(setup: Setup, seconds: float) -> dict[str, float]:
+    """What the method's model costs when nothing is learned."""
+    calls = {
+        "bare network": (setup.using("source"), False),
+        "batch statistics": (setup.using("tent"), False),
+        "method.model": (setup, False),
     }
+    return passes(calls, seconds)
+
+
+def in_line(setup: Setup, seconds: float) -> dict[str, float]:
+    """What a call costs that both predicts and adapts."""
+    calls = {
+        DIRECT: (setup.using("source"), False),
+        f"{setup.plan.method.name}, in line": (setup, True),
+        "tent, in line": (setup.using("tent"), True),
+    }
+    return passes(calls, seconds)
+
+
+def passes(calls: dict[str, tuple[Setup, bool]], seconds: float) -> dict[str, float]:
+    """Median milliseconds of each setup, adapting or not. With no runner, one process will do."""
+    rivals = {name: warmed_up(setup, adapts=True) for name, (setup, _) in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in rivals}
     while min(map(len, times.values())) < 5 or sum(map(sum, times.values())) < seconds:
         for name, rival in random.sample([*rivals.items()], len(rivals)):
+            _, adapts = calls[name]
+            call = rival.method if adapts else torch.no_grad()(rival.method.model)
             x, began = rival.batch(), time.perf_counter()
-            with torch.no_grad():
-                rival.method.model(x)
+            call(x)
             machine.synchronize(x.device)
             times[name].append(time.perf_counter() - began)
     return {name: 1000 * float(np.median(found)) for name, found in times.items()}
 
 
-def start(stack: ExitStack, settings: Settings, builds: dict[str, Build]) -> dict[str, Any]:
+def start(stack: ExitStack, builds: dict[str, Setup]) -> dict[str, Any]:
     """Warmed-up processes, each as a function that calls `work(contender, ...)` there."""
     quietly = signal.signal, (signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
     new = partial(ProcessPoolExecutor, 1, get_context("spawn"), *quietly)
     pools = {name: stack.enter_context(new()) for name in builds}
     wait([pool.submit(Trial) for pool in pools.values()])  # so that all import this file at once
     for name, pool in pools.items():  # in turn, as warming up takes every core
-        pool.submit(set_up, settings, builds[name], name != DIRECT).result()
+        pool.submit(set_up, builds[name], name != DIRECT).result()
 
     def ask(pool: ProcessPoolExecutor, work: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(on_contender, work, *arguments).result()
@@ -184,28 +199,26 @@ def on_contender(work: Callable[..., Any], *arguments: Any) -> Any:
         return work(contender, *arguments)
 
 
-def set_up(settings: Settings, build: Build, adapts: bool) -> None:
+def set_up(setup: Setup, adapts: bool) -> None:
     global contender
-    contender = warmed_up(settings, build, adapts)
+    contender = warmed_up(setup, adapts)
 
 
-def warmed_up(settings: Settings, build: Build, adapts: bool) -> Contender:
-    if build.keep_memory:
+def warmed_up(setup: Setup, adapts: bool) -> Contender:
+    if setup.keep_memory:
         machine.keep_freed_memory()
     torch.manual_seed(0)
-    settings = replace(settings, precision=build.precision, lr=1e-5, ref_lr=1e-5)
-    if not adapts:  # the network alone, with fixed statistics only if the guard serves so
-        plain = "source" if settings.guard else "tent"
-        settings = replace(settings, method=plain, set={}, guard=False)
-    layout = torch.channels_last if build.channels_last else torch.contiguous_format
-    device, count, networks = torch.device(settings.device), settings.batch_size or 1, []
-    size = settings.image_size or models.image_size(str(settings.base))
-    film = torch.nn.functional.interpolate(torch.rand(count + SPARE, 3, 8, 8, device=device), size)
-    for name in (getattr(settings, role) for role in methods.roles(settings)):
-        network, own = models.build(name, size), bool(userfiles.split(name))
-        networks.append(models.deploy(network, device, build.precision, layout=layout, own=own))
-        models.count_classes(network, name, film[:2])
-    made = Contender(method := methods.build(settings, *networks), film, [])
+    plan, count = replace(setup.plan, lr=1e-5, ref_lr=setup.plan.ref_lr and 1e-5), setup.batch_size
+
+    def frames(count: int) -> Tensor:
+        coarse = torch.rand(count, 3, 8, 8, device=plan.device)
+        return torch.nn.functional.interpolate(coarse, plan.shape)
+
+    networks = [plan.load(role, trained=False) for role in plan.networks]
+    has_batchnorm = any("running_mean" in name for name, _ in networks[0].named_buffers())
+    wants_clean = (plan.method.takes_clean or plan.guard) and not has_batchnorm
+    method = plan.build(*networks, clean=frames(CLEAN_IMAGES) if wants_clean else None)
+    made = Contender(method, frames(count + SPARE), [])
 
     def note(*_: Any) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -215,7 +228,7 @@ def warmed_up(settings: Settings, build: Build, adapts: bool) -> Contender:
     method.model.register_forward_hook(note)
     warm_up = method if adapts else torch.no_grad()(method.model)
     with userfiles.blame():
-        if settings.guard:
+        if plan.guard:
             method.adapt_only(torch.cat([made.batch() for _ in range(0, GUARD_WARM_UP, count)]))
         warm_up(made.batch())
     return made
@@ -236,7 +249,7 @@ def time_update(contender: Contender) -> float:
 
 
 def guard_updates(method: Any) -> int | None:
-    return method.status["updates"] if hasattr(method, "adapt_only") else None
+    return method.status["updates"] if isinstance(method, Guard) else None
 
 
 def trial(

@@ -32,14 +32,14 @@ def fingerprint(path: Path) -> str | None:
 
 def prepare(pending: list[list[Run]]) -> list[list[Run]]:
     """Find now what would stop a run hours from now, and fetch RobustBench's list if needed."""
-    from .. import methods
+    from ..run import resolve
 
     for run, *_ in pending:
         settings, flags, lacks = run.settings, vars(run.settings), None
         for spec in python_files(flags).values():
             spec.load()
             runs.validate(flags)
-        if methods.parse(settings.method)[0].needs_source and not settings.source_images:
+        if resolve.method(settings).needs_source and not settings.source_images:
             lacks = "--source-images"
         if runs.needs_weights(flags) and not settings.base_weights:
             lacks = "--base-weights"

@@ -179,13 +179,10 @@ def finish(values: Values) -> Values:
 
 def validate(values: Values, run_files: bool = True) -> Settings:
     """Refuse what cannot run, without loading a model. To check a method is to run its file."""
-    from .. import methods, models
+    from ..run import resolve
 
     settings = Settings.from_dict(without(values, *REMARKS))
-    if run_files or "method" not in python_files(values):
-        methods.check(settings)
-    for name in filter(None, [settings.base, settings.ref]):
-        models.config(name)
+    resolve.check(settings, run_files)
     return settings
 
 

@@ -1,0 +1,96 @@
+"""Which networks and which method, as plain values, and how to turn those into objects."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trta_guard import Guard
+
+from .. import digests, userfiles
+from ..methods import Choice
+from ..models import Network, deployed
+from ..settings import Size
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: Choice
+    networks: dict[str, Network]  # "base", and "ref" if the method has a reference
+    size: Size
+    device: torch.device
+    precision: str
+    lr: float | None  # None where there is nothing to train with it
+    ref_lr: float | None
+    guard: bool = False
+    normalize: bool = True
+    channels_last: bool = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The images' height and width."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size[::-1]
+
+    def load(self, role: str = "base", *, trained: bool = True) -> Any:
+        """A network on its device, which has been tried once. Unless `trained`, no download."""
+        network = self.networks[role]
+        model = network.load(self.shape) if trained else network.build(self.shape)
+        model.trta_digest = digests.of_weights(model) if trained else None
+        deployed.deploy(
+            model,
+            self.device,
+            self.precision,
+            normalize=self.normalize or network.is_cifar,  # published with its normalization inside
+            layout=torch.channels_last if self.channels_last else torch.contiguous_format,
+            own=bool(network.own),
+        )
+        deployed.probe(model, network.name, self.random_images())
+        return model
+
+    def build(
+        self,
+        base: nn.Module,
+        reference: nn.Module | None = None,
+        *,
+        clean: Tensor | None = None,
+        source: Any = None,
+    ) -> Any:
+        """The method around networks from `load`, which it may change.
+
+        `clean` is one batch of clean images, and `source` a labelled stream of them.
+        """
+        entry = self.method.entry
+        clean = None if clean is None else clean.to(self.device)
+        try:
+            method = self.method.build(
+                base, reference, lr=self.lr, ref_lr=self.ref_lr, source=source, clean=clean
+            )
+            if deployed.output(base).maps:
+                self.require_maps(method)
+            if self.precision == "bf16" and not (entry.baseline or entry.own):  # may write weights
+                deployed.store_frozen_in_bfloat16(method)
+                if reference and self.method.ref_mode == "adapt" and self.device.type == "cpu":
+                    deployed.unfuse_attention(reference)
+            return Guard(method) if self.guard else method
+        except (AssertionError, ValueError) as error:  # the official interfaces assert
+            flag = " (on the command line, --source-images DIR)" if "clean=" in str(error) else ""
+            raise ValueError(f"{error}{flag}") from None
+
+    def require_maps(self, method: Any) -> None:
+        """By trying a copy, so that it holds for a user's method too."""
+        try:
+            with userfiles.blame():
+                deepcopy(method)(self.random_images())
+        except (ValueError, RuntimeError, IndexError) as error:
+            if userfiles.OUT_OF_MEMORY.search(str(error)):
+                raise
+            cause = str(error).splitlines()[0].partition(". ")[0]
+            raise ValueError(
+                f"{self.method.name} cannot take a segmenter's map of logits ({cause}):"
+                " try --method steady"
+            ) from None
+
+    def random_images(self) -> Tensor:
+        return torch.rand(2, 3, *self.shape, device=self.device)

@@ -1,0 +1,350 @@
+"""The one place that reads the flags. They become plain values and objects here, once.
+
+`method` and `networks` parse the names. `plan` adds the machine, the image size and the learning
+rates, and loads nothing. `experiment` adds the images, and builds all that a run needs.
+"""
+
+import sys
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .. import data, machine, methods, models, streams, userfiles
+from ..settings import Settings, Size, option, parse_size
+from . import corruptions, demo
+from .cache import Cache, remember_logits
+from .experiment import ALONE, Contender, Experiment, fit_classes, reserve_images, unadapted
+from .export import Export
+from .plan import Plan
+from .score import Schedule
+from .stream import Stream, labelled_like, sample
+
+CLEAN_IMAGES = 64  # of --source-images, for Steady and the guard
+GUARD_BATCH = 64  # frames that the guard gathers for an update
+
+
+# The names
+
+
+def check(settings: Settings, run_files: bool = True) -> None:
+    """Refuse what can run on no machine. To check a user's method is to run its file."""
+    if run_files or not userfiles.split(settings.method):
+        method(settings)
+    for name in filter(None, [settings.base, settings.ref]):
+        models.find(name)
+
+
+def method(settings: Settings) -> methods.Choice:
+    choice = methods.choose(
+        settings.method,
+        settings.set,
+        cifar=data.CIFAR.get(settings.dataset),
+        ref_mode=settings.ref_mode,
+        update_size=GUARD_BATCH if settings.guard else settings.adapt_batch or batch_size(settings),
+        seed=settings.seed,
+    )
+    if reason := choice.inline_only:
+        if settings.guard:
+            raise ValueError(f"{choice.name} cannot run under the guard: {reason}")
+        if settings.delay or settings.fps or settings.adapt_batch:
+            raise ValueError(
+                f"{choice.name} cannot run in the background, so use --delay 0: {reason}"
+            )
+    return choice
+
+
+def networks(settings: Settings, choice: methods.Choice | None = None) -> dict[str, models.Network]:
+    """The base, and the reference if the method has one."""
+    if settings.dataset == "cifar10-c" and not settings.base:
+        raise ValueError("cifar10-c has no default model: give --base, such as FILE.py:FUNCTION")
+    base = settings.base or ("resnext29" if settings.dataset == "cifar100-c" else "resnet50")
+    found = {"base": models.find(base, settings.base_weights)}
+    if (choice or method(settings)).needs_reference:
+        found["ref"] = models.find(settings.ref, settings.ref_weights)
+    return found
+
+
+def inputs(settings: Settings) -> dict[str, Path]:
+    """The files and folders that a run reads, by the flags that name them."""
+    choice = method(settings)
+    paths: dict[str, Any] = {"method": choice.own and choice.own.path}
+    for role, network in networks(settings, choice).items():
+        paths |= {role: network.own and network.own.path, f"{role}_weights": network.weights}
+    paths |= {flag: getattr(settings, flag) for flag in ("data_root", "subset", "classes")}
+    if choice.needs_source or choice.takes_clean or is_guarded(settings):
+        paths["source_images"] = settings.source_images
+    return {flag: Path(path).expanduser() for flag, path in paths.items() if path}
+
+
+# The values
+
+
+def plan(settings: Settings) -> Plan:
+    settings = on_this_machine(settings)
+    choice = method(settings)
+    found = networks(settings, choice)
+    lr, ref_lr = learning_rates(settings, choice, found)
+    return Plan(
+        method=choice,
+        networks=found,
+        size=image_size(settings, found),
+        device=machine.choose_device(settings.device),
+        precision=settings.precision,
+        lr=lr,
+        ref_lr=ref_lr,
+        guard=is_guarded(settings),
+        normalize=not settings.no_normalize,
+    )
+
+
+def on_this_machine(settings: Settings) -> Settings:
+    device = machine.choose_device(settings.device)
+    return replace(
+        settings,
+        device=str(device),
+        precision=machine.choose_precision(settings.precision, device),
+        workers=machine.choose_workers(device) if settings.workers is None else settings.workers,
+    )
+
+
+def is_guarded(settings: Settings) -> bool:
+    return settings.guard and settings.method != "source"
+
+
+def batch_size(settings: Settings) -> int:
+    if settings.batch_size:
+        return settings.batch_size
+    if settings.dataset == "demo":
+        return demo.length(settings.device, settings.precision)[0]
+    return 1 if settings.protocol == "recorded" else 64
+
+
+def schedule(settings: Settings, choice: methods.Choice) -> Schedule:
+    if choice.name == "source":  # has nothing to do in the background
+        return Schedule(0, settings.fps)
+    in_line = choice.entry.in_line or choice.entry.baseline or choice.inline_only
+    if in_line and settings.delay is None and not (settings.fps or settings.adapt_batch):
+        return Schedule(0)
+    return Schedule(settings.delay, settings.fps, settings.adapt_batch)
+
+
+def learning_rates(
+    settings: Settings, choice: methods.Choice, found: dict[str, models.Network]
+) -> tuple[float | None, float | None]:
+    """The base's and the reference's. One that nothing uses is None."""
+    if not choice.entry.takes("optimizer"):
+        return None, None
+    lr = settings.lr
+    if lr is None:
+        lr = choice.default_lr(found["base"].architecture)
+        if settings.dataset == "demo" and not choice.entry.baseline:
+            lr = demo.learning_rate(lr, found["base"].described)
+    if "ref" not in found or settings.ref_mode != "adapt":
+        return lr, None
+    if settings.ref_lr is None:
+        return lr, choice.default_lr(found["ref"].architecture)
+    return lr, settings.ref_lr
+
+
+def image_size(settings: Settings, found: dict[str, models.Network]) -> Size:
+    """Of the stream's images, which every network of the run must accept."""
+    given = None if settings.image_size is None else parse_size(settings.image_size)
+    if settings.dataset in data.CIFAR and given not in (None, 32, (32, 32)):
+        raise ValueError(f"{settings.dataset} has images of 32 pixels: change --image-size")
+    size = 32 if settings.dataset in data.CIFAR else given or found["base"].side
+    if not size:
+        raise ValueError(
+            f"give --image-size N or WIDTHxHEIGHT, the pixels that {found['base'].name} takes"
+        )
+    for role, network in found.items():
+        resized = given and not network.is_cifar  # timm builds it for the size that was given
+        if network.config["fixed_input_size"] and not resized and network.side != size:
+            remedy = "another --base" if role == "base" else f"another --ref, {ALONE}"
+            remedy += "" if network.is_cifar else f"; or resize it with --image-size {size}"
+            raise ValueError(
+                f"{network.name} takes images of {network.side} pixels,"
+                f" not {settings.image_size or size}: choose {remedy}"
+            )
+    return size
+
+
+# The images
+
+
+def test_stream(settings: Settings, size: Size, cache: Cache) -> Stream:
+    found, segments = streams.build(
+        partial(dataset, settings, size, cache),
+        settings.protocol,
+        severity=settings.severity,
+        seed=settings.seed,
+        limit=settings.limit,
+        keep_order=settings.order is not None,
+        dirichlet=settings.dirichlet,
+        scene_length=settings.scene_length,
+    )
+    if settings.dataset == "demo" and settings.protocol in ("reset", "continual", "mixed"):
+        segments[0].index.sort()  # the photos take turns: shuffled, a few updates are mostly luck
+    first = settings.adapt_first
+    if first is not None:
+        if settings.protocol == "cross-domain":
+            raise ValueError("cross-domain freezes the method itself: leave out --adapt-first")
+        fewest = min(map(len, segments))
+        if first >= fewest:
+            raise ValueError(f"--adapt-first {first} leaves none of {fewest} images to score")
+    workers = settings.workers or 0
+    return Stream(found, segments, batch_size(settings), settings.device, workers, first)
+
+
+def dataset(settings: Settings, size: Size, cache: Cache, severity: int) -> data.Dataset:
+    kind, names, order = settings.dataset, settings.corruption, settings.order
+    if kind == "demo":
+        return demo_dataset(settings, size, severity)
+    if not settings.data_root:
+        raise ValueError(f"--dataset {kind} needs --data-root DIR")
+    if settings.protocol == "cross-domain" and len(names) == 1:  # adapt on it, evaluate the rest
+        others = [name for name in data.corruption_names(kind, order) if name != names[0]]
+        names, order = names + others, None
+    load = partial(
+        data.load, kind, settings.data_root, subset=settings.subset, classes=settings.classes
+    )
+    if kind != "folder":
+        return load(size=size, corruptions=names, severity=severity, order=order)
+    if not names and order is None:
+        return load(size=size)
+    names = data.corruption_names(kind, order, names)
+    return corruptions.generate(load(size=size), names, severity, settings.seed, cache)
+
+
+def demo_dataset(settings: Settings, size: Size, severity: int) -> data.Dataset:
+    for name in ("data_root", "corruption", "subset", "classes", "order"):
+        if getattr(settings, name) not in (None, []):
+            remedy = "name one with --dataset, such as folder"
+            raise ValueError(f"{option(name)} needs a data set: {remedy}")
+    if not isinstance(size, int):
+        raise ValueError("the demo's crops are square: give --image-size N")
+    count = settings.limit or demo.length(settings.device, settings.precision)[1]
+    return demo.dataset(count, size, severity, settings.seed)
+
+
+def generates_corruptions(settings: Settings) -> bool:
+    corrupted = set(settings.corruption) - {"clean"} or settings.order is not None
+    return settings.dataset == "folder" and bool(corrupted)
+
+
+def source_stream(settings: Settings, planned: Plan, test: Stream) -> Stream | None:
+    if not planned.method.needs_source:
+        return None
+    if not settings.source_images:
+        raise ValueError(
+            f"{settings.method} needs clean images like those the model was trained on:"
+            " give --source-images DIR, with a folder for each class"
+        )
+    found = data.load("folder", settings.source_images, classes=settings.classes, size=planned.size)
+    limit = planned.method.entry.fisher_images
+    size = 64 if limit else test.batch_size  # the Fisher estimate's scale depends on it
+    return labelled_like(found, test, size, settings.seed, limit)
+
+
+def clean_images(settings: Settings, planned: Plan) -> Tensor | None:
+    if not (settings.source_images and (planned.method.takes_clean or planned.guard)):
+        return None
+    found = data.load("folder", settings.source_images, size=planned.size)
+    return sample(found, CLEAN_IMAGES, settings.seed)
+
+
+# The objects
+
+
+def experiment(settings: Settings, stack: ExitStack, exports: bool = False) -> Experiment:
+    """Refuses what it can before it loads a network. `stack` must stay open until the run ends."""
+    settings = on_this_machine(settings)
+    planned, cache = plan(settings), Cache()
+    stack.callback(cache.close)
+    timing = schedule(settings, planned.method)
+    if timing.delay is not None and planned.device.type == "cuda":
+        stack.enter_context(machine.deterministic())  # EATA and RMT learn as they are built
+    specs = {"method": planned.method.own} | {role: n.own for role, n in planned.networks.items()}
+    code = {flag: spec.digest() for flag, spec in specs.items() if spec}
+
+    stream = test_stream(settings, planned.size, cache)
+    source, clean = source_stream(settings, planned, stream), clean_images(settings, planned)
+    height, width = planned.shape
+    generates = generates_corruptions(settings) and reserve_images(stream, height * width, cache)
+
+    settings, planned, loaded = load_networks(settings, planned)
+    for role, model in loaded.items():
+        fit_classes(model, planned.networks[role].name, role, stream.dataset)
+    digests = {"weight_digests": {role: model.trta_digest for role, model in loaded.items()}}
+    digests |= {"digests": code} if code else {}
+    base, reference = loaded["base"], loaded.get("ref")
+
+    rivals = []
+    if settings.compare or settings.dataset == "demo":
+        gathers = settings.adapt_batch or (settings.guard and stream.batch_size == 1)
+        rivals = unadapted(base, planned.method.update_size if gathers else None)
+    plain = deepcopy(base) if exports else None
+    built = planned.build(base, reference, clean=clean, source=source)
+    learns = planned.method.entry.learns or planned.guard
+
+    logits_bytes = 4 * models.output(base).classes * stream.batch_size
+    reuses = may_reuse_logits(settings, planned, timing) and cache.reserve(
+        len(stream), logits_bytes
+    )
+    if reuses:
+        remember_logits(reference, planned.shape, cache)
+    return Experiment(
+        record=record(settings, planned) | digests,
+        stream=stream,
+        contender=Contender(settings.method, built, timing, learns),
+        rivals=rivals,
+        export=None if plain is None else Export(built, plain),
+        generates=generates,
+        maps=models.output(base).maps,
+        timed=not reuses,
+    )
+
+
+def load_networks(settings: Settings, planned: Plan) -> tuple[Settings, Plan, dict[str, Any]]:
+    """The demo alone may use stand-ins, and the settings and plan that come back then name them."""
+    loaded = {}
+    for role, wanted in planned.networks.items():
+        try:
+            loaded[role] = planned.load(role)
+        except models.Unavailable:
+            if settings.dataset != "demo" or wanted.name not in demo.STAND_INS:
+                raise
+            stand_in: dict[str, Any] = {role: demo.STAND_INS[wanted.name]}
+            settings = replace(settings, **stand_in)
+            planned = plan(settings)
+            loaded[role] = planned.load(role)
+            used = planned.networks[role].described
+            note = f"Cannot fetch {wanted.described}; the demo uses {used} as a stand-in."
+            print(note, file=sys.stderr)
+    return settings, planned, loaded
+
+
+def may_reuse_logits(settings: Settings, planned: Plan, timing: Schedule) -> bool:
+    """A frozen reference's, where the same batches recur. Under the guard they seldom do."""
+    repeats = timing.delay is not None and planned.device.type == "cpu" and not planned.guard
+    return repeats and planned.method.only_reads_reference and not settings.timed
+
+
+def record(settings: Settings, planned: Plan) -> dict[str, Any]:
+    """For a result file: every flag with its default filled in, and what it all ran on."""
+    resolved = replace(
+        settings,
+        base=planned.networks["base"].name,
+        device=str(planned.device),
+        precision=planned.precision,
+        batch_size=batch_size(settings),
+        delay=schedule(settings, planned.method).delay,
+        lr=planned.lr,
+        ref_lr=planned.ref_lr,
+    )
+    weights = {role: network.described for role, network in planned.networks.items()}
+    return asdict(resolved) | {"weights": weights} | machine.describe(planned.device)
