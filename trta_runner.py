@@ -1,58 +1,102 @@
 """TRTA: keep predicting while a test-time adaptation method learns in the background.
 
 "Test-Real-Time Adaptation against Sparse Knowledge Bottleneck" (anonymous), Algorithm 1. The
-caller's thread is the server: it predicts every batch with a copy of the model. A second thread is
-the adapter: when idle it takes the batch just served, makes one update, and publishes it whole.
+caller's thread is the server: it predicts every batch with a copy of the model (the paper's Ω).
+A second thread is the adapter: if it is ready, it takes the batch just served and makes one update
+to the model itself (Θ). The finished update is then published to the server, whole.
 
     with trta_runner.TRTA(method) as runner:
-        logits = runner(x)  # for each batch; it never waits for an update
+        output = runner(x)  # for each batch; it never waits for an update
 
 Any method will do if `method.model(x)` is its prediction, `method(x)` makes one update, and an
 update changes only that model's trainable parameters and buffers, whose shapes are fixed. Move the
 model to its device first. Until the runner is closed, only read the method, and only in a pause.
+
+The first four methods of `TRTA` are the algorithm. Each section after the class can be skipped.
 """
 
 import atexit
 import ctypes
+import gc
 import os
 import sys
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from functools import partial
+from numbers import Integral
 from queue import SimpleQueue
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from warnings import warn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 __all__ = ["TRTA", "Update"]
 
-LOADED_LIBRARIES = ctypes.CDLL(None) if sys.platform == "linux" else None
-
-
-class Update(NamedTuple):
-    batch: int  # the call, from 0, whose batch it learned from (with adapt_batch, the last of them)
-    served: int  # the first call that it served, or would serve
-
 
 class TRTA(AbstractContextManager):
-    """Serves `method.model`, and adapts it on as many batches as time allows.
+    """Serves `method.model`, and adapts it on as many batches as time allows."""
 
-    delay: None is live. With k >= 1 there is no clock: batches 0, k, 2k... are learned from, and
-        each update serves from k batches later. With 0 a call is just `method(x)`.
-    priority: with "server" the adapter starts no operation during a call. With "idle", live on a
-        Linux CPU, a call also interrupts the one in progress, but so does all other work.
-    adapt_batch: single frames gather into batches of this size, whose statistics BatchNorm serves.
-    history: how many of the latest updates `schedule` keeps; None keeps all.
-    """
+    _serving: "ModelCopy"  # Ω. The server reads only this copy,
+    _spare: "ModelCopy"  # and the adapter writes only this one.
+    _job: futures.Future[bool] | None  # the update not yet published; None is the paper's Ready
+
+    def __call__(self, x: Any) -> Any:
+        """The server (Algorithm 1, lines 2 and 3). The caller may overwrite `x` afterwards."""
+        with self._call_lock:
+            self._check_open()
+            x = to_device(x, self.device)
+            if self.delay == 0:
+                return self._predict_and_adapt_in_line(x)
+            if self._update_is_due():
+                self._publish()
+            with self._streams.on_server(), self._right_of_way.for_server():
+                output = self._predict(x)
+                if self._update_is_due():  # it ended meanwhile, so the adapter is ready for x
+                    self._publish()
+                self._offer_to_adapter(x)
+                if self._job:
+                    self._right_of_way.free_the_cores()
+            self._streams.hand_to_caller(output)
+            return output
+
+    def _predict(self, x: Any) -> Any:
+        """Eq. 1, with the weights that were last published."""
+        with torch.no_grad():
+            if self._calls == 0:
+                output = predict_with_checks(self._serving.network, x, self.method)
+            else:
+                output = self._serving.network(x)
+        self._calls += 1
+        return output
+
+    def _adapt(self, x: Any) -> bool:
+        """The adapter (line 4): update Θ, and copy it to the spare. Did anything change?"""
+        learn = getattr(self.method, "adapt_only", self.method)  # which may skip the prediction
+        with measure_batch_statistics(self.method.model, self._serving.statistics) as statistics:
+            changed = learn(x) is not False
+        if changed:
+            copy_weights(self._spare.network, self.method.model)
+            self._spare.statistics.update(statistics)  # there are none without adapt_batch
+        return changed
+
+    def _publish(self) -> None:
+        """Ω ← Θ, between two predictions, so none sees half an update. Raises the job's error."""
+        assert self._job is not None
+        futures.wait([self._job])  # before it is forgotten, in case Ctrl-C comes here
+        job, self._job = self._job, None  # the adapter is ready again
+        changed = job.result()
+        if changed:
+            self._serving, self._spare = self._spare, self._serving
+        batch, _ = self._log[-1]
+        self._log[-1] = (batch, self._first_call_to_use(batch))
 
     def __init__(
         self,
@@ -62,210 +106,228 @@ class TRTA(AbstractContextManager):
         adapt_batch: int | None = None,
         history: int | None = 4096,
     ) -> None:
-        self.method, self.delay, self.priority = method, delay, priority
-        self.adapt_batch, self.history, self._closed = adapt_batch, history, False
-        self.device = self._checked_device()
-        self._serving = threading.RLock()  # keeps reset, close and other callers out of a call
-        self._starting = threading.Lock()  # keeps an update from starting as a pause begins
-        self._pauses: list[None] = []  # a counter that needs no lock
-        self._job: Future[bool] | None = None  # the update that has not reached the server yet
-        self._idle = threading.Event()  # set between calls
-        self._gives_way = priority != "shared" and self.device.type != "mps"
-        self._server_stream, self._adapter_stream = streams(self.device)
-        self._begin()
-        self._jobs: SimpleQueue[Any] = SimpleQueue()
-        work = map(do, iter(self._jobs.get, None))  # unlike a loop, it holds no finished job
-        self._adapter = threading.Thread(None, deque, "trta-adapter", (work, 0), daemon=True)
-        self._adapter.start()  # an executor would refuse work once the main thread has ended
+        """
+        delay: None is live. With k >= 1 the clock plays no part: batches 0, k, 2k... are learned
+            from, and each update serves from k batches later. With 0 a call is just `method(x)`.
+        priority: with "shared" both threads run freely. With "server" the adapter starts no
+            operation during a call. With "idle", live on a Linux CPU, a call also interrupts the
+            adapter's operation in progress, but so does all other work on the machine.
+        adapt_batch: single frames gather into batches of this size for the adapter, and BatchNorm
+            serves with the statistics of the last such batch.
+        history: how many of the latest updates `schedule` keeps; None keeps all.
+        """
+        check_arguments(delay, priority, adapt_batch, history)
+        check_method(method, delay)
+        self.method = method
+        self.delay = delay
+        self.priority = priority
+        self.adapt_batch = adapt_batch
+        self.history = history
+        self.device = device_of(method.model)
+
+        # Held for a whole call: a reset, a close or a second caller would swap the copies under it.
+        self._call_lock = threading.RLock()
+        # Held to start an update or to count a pause: a pause could miss an update just starting.
+        self._start_lock = threading.Lock()
+        self._pauses = 0
+        self._closed = False
+        self._job = None
+        self._streams = Streams(self.device)
+        self._right_of_way = RightOfWay(priority, self.device)
+        self._start_afresh()
+
+        self._adapter = AdapterThread()
+        self._adapter.start()
         if priority == "idle" and delay is None and self.device.type == "cpu":
-            with suppress(AttributeError, OSError):  # not Linux, or a sandbox: as with "server"
-                thread: Any = self._adapter.native_id  # its OpenMP team will inherit the policy
-                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
-        self._stop, alive = weakref.finalize(self, self._jobs.put, None), weakref.ref(self)
-        atexit.register(lambda: runner.close() if (runner := alive()) else None)
+            self._adapter.use_only_idle_cores()
+        weakref.finalize(self, self._adapter.stop)  # for a runner that is dropped unclosed
+        atexit.register(close_if_alive, weakref.ref(self))
 
-    def _begin(self) -> None:
-        # The server reads the first copy and the adapter writes the second. They change places only
-        # between batches and between updates, so no prediction can see half of an update.
-        copy = partial(serving_copy, self.method.model, bool(self.adapt_batch))
-        with visiting(self._server_stream):
-            self._copies = [] if self.delay == 0 else [copy(), copy()]
-        lend(self.method, self._adapter_stream)
-        self._frames: dict[torch.Size, deque[Tensor]] = {}
-        self._log: deque[tuple[int, ...]] = deque(maxlen=self.history)
-        self.updates = self._calls = self._batches = self._due = 0
+    def _start_afresh(self) -> None:
+        if self.delay != 0:
+            with self._streams.on_server():
+                self._serving = ModelCopy(self.method.model, bool(self.adapt_batch))
+                self._spare = ModelCopy(self.method.model, bool(self.adapt_batch))
+        self._streams.keep_for_adapter(self.method)
+        self._frames = FrameBuffer(self.adapt_batch) if self.adapt_batch else None
+        # For each finished update, the fields of `Update`. The second is None until it's published.
+        self._log: deque[tuple[int, int | None]] = deque(maxlen=self.history)
+        self.updates = 0  # finished ones; the paper's n
+        self._calls = 0
+        self._offered = 0  # batches that the adapter could have had: what a fixed delay counts
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """The server. The caller may overwrite `x` afterwards. Raises what the adapter raised."""
-        with self._serving:
-            if self._closed:
-                raise RuntimeError("this runner is closed")
-            x = x.to(self.device)
-            if self.delay == 0:
-                return self._in_line(x)
-            self._take_update(due=bool(self.delay) and self._batches >= self._due)
-            with visiting(self._server_stream) as logits, torch.no_grad(), ExitStack() as after:
-                after.callback(self._idle.set)
-                self._idle.clear()
-                logits.append(self._copies[0](x))
-                self._calls += 1
-                self._take_update()  # one that finished meanwhile leaves the adapter free for x
-                self._offer(x)
-                if self._job and self._gives_way and x.is_cpu:
-                    step_aside()
-            return logits[0]
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("this runner is closed")
+        if self.delay != 0 and self._adapter.lost_in_fork():
+            raise RuntimeError("a fork does not copy the adapter: build the runner after forking")
 
-    @torch.inference_mode(False)  # autograd cannot save an inference tensor
-    def _offer(self, x: Tensor) -> None:
-        """Hand a copy of the batch over, if the adapter is idle and it is this batch's turn."""
-        with self._starting:
-            n = self.adapt_batch
-            if self._pauses or not (frames := gather(self._frames, x, n) if n else [x]):
+    # When an update starts, and when it is published.
+
+    def _is_adapters_turn(self) -> bool:
+        return self.delay is None or self._offered % self.delay == 0
+
+    def _update_is_due(self) -> bool:
+        """Live, once it has finished. At a fixed delay, at the next turn or once it has failed."""
+        if self._job is None:
+            return False
+        if self.delay is None:
+            return self._job.done()
+        return self._is_adapters_turn() or has_failed(self._job)
+
+    @torch.inference_mode(False)  # autograd could not save a copy that was made in inference mode
+    def _offer_to_adapter(self, x: Any) -> None:
+        """Start an update on a copy of `x`, if the adapter is ready and it is its turn."""
+        with self._start_lock:
+            if self._pauses:
                 return
-            if self._job is None and self._batches % (self.delay or 1) == 0:
-                batch = list(frames) if n else [x.detach().clone()]
-                hand(self._adapter_stream, *batch)
-                update = partial(self._update, batch, self._calls - 1, callers_autocast(x.device))
-                self._job, self._due = Future(), self._batches + (self.delay or 0)
-                (do if x.is_mps else self._jobs.put)((self._job, update))
-                frames.clear()
-            elif self.delay:
-                frames.clear()  # live, they keep sliding, so that the next update gets the latest
-            self._batches += 1
+            if self._frames:
+                self._frames.add(x)
+                if not self._frames.has_batch():
+                    return
+            if self._job is None and self._is_adapters_turn():
+                self._start_update(self._frames.take_batch() if self._frames else clone(x))
+            elif self._frames and self.delay:
+                self._frames.take_batch()  # skipped. Live, it stays, and newer frames displace it
+            self._offered += 1
 
-    def _update(self, batch: list[Tensor], call: int, cast: Any) -> bool:
-        """The adapter: one update, written into the spare copy unless nothing changed."""
-        model, (serving, spare) = self.method.model, self._copies
-        learn = getattr(self.method, "adapt_only", self.method)
-        way = giving_way(self._idle, self._pauses) if self._gives_way else nullcontext()
-        with finishing(self._adapter_stream), way:
+    def _start_update(self, batch: Any) -> None:
+        self._streams.hand_to_adapter(batch)
+        update = partial(self._run_update, batch, self._calls - 1, current_autocast(self.device))
+        self._job = futures.Future()
+        if self.device.type == "mps":  # where a second thread can crash the process
+            run_job(self._job, update)
+        else:
+            self._adapter.submit(self._job, update)
+
+    def _run_update(self, batch: Any, call: int, autocast: AbstractContextManager) -> bool:
+        """`_adapt`, with all that surrounds it in the adapter's thread."""
+        giving_way = self._right_of_way.for_adapter(unless=lambda: self._pauses > 0)
+        with self._streams.on_adapter(), giving_way, autocast:
             try:
-                with measuring(model, serving, spare) if self.adapt_batch else nullcontext(), cast:
-                    changed = learn(torch.cat(batch) if batch[1:] else batch[0]) is not False
-                if changed:
-                    assign(spare, model)
-            except BaseException:  # undo it, or the next good update would publish what it left
-                assign(model, serving)
-                for optimizer in attributes(self.method, torch.optim.Optimizer):
-                    optimizer.zero_grad()
-                    optimizer.state.clear()
+                changed = self._adapt(torch.cat(batch) if self.adapt_batch else batch)
+            except BaseException:  # or the next good update would publish what this one left
+                copy_weights(self.method.model, self._serving.network)
+                clear_optimizers(self.method)
                 raise
-        self._log.append((call,))
+        self._log.append((call, None))
         self.updates += 1
         return changed
 
-    def _take_update(self, due: bool = False) -> None:
-        """Serve a finished update (at a fixed delay, a due one) from now on, or raise its error."""
-        if (job := self._job) and (due or job.done()):
-            if job.exception():  # waits; Ctrl-C here must not lose track of the job
-                self._job = None
-                job.result()
-            elif due or not self.delay:
-                self._job, self._log[-1] = None, self._entry(*self._log[-1])
-                self._copies = self._copies[::-1] if job.result() else self._copies
+    def _predict_and_adapt_in_line(self, x: Any) -> Any:
+        """With delay=0: ordinary test-time adaptation, with no copy and no second thread."""
+        with self._start_lock:  # for the whole update, so that a pause waits for it
+            if self._pauses:
+                with torch.no_grad():
+                    output = self.method.model(x)
+            else:
+                output = self.method(x)
+                self._log.append((self._calls, self._calls + 1))
+                self.updates += 1
+            self._calls += 1
+        return output
 
-    def _in_line(self, x: Tensor) -> Tensor:
-        with self._starting:
-            paused = bool(self._pauses)
-            logits = torch.no_grad()(self.method.model)(x) if paused else self.method(x)
-            self._log += [] if paused else [(self._calls, self._calls + 1)]
-            self.updates, self._calls = self.updates + (not paused), self._calls + 1
-        return logits
-
-    def _entry(self, batch: int, served: int = 0) -> Update:
-        return Update(batch, served or max(self._calls, batch + (self.delay or 0)))
+    def _first_call_to_use(self, batch: int) -> int:
+        """The first call that the update on `batch` would serve, if it were published now."""
+        return max(self._calls, batch + (self.delay or 0))
 
     @property
-    def schedule(self) -> list[Update]:
+    def schedule(self) -> list["Update"]:
         """The latest finished updates: with all of them, a live run replays without threads."""
-        return [self._entry(*entry) for entry in list(self._log)]
+        log = list(self._log)  # the adapter may append meanwhile
+        return [Update(batch, served or self._first_call_to_use(batch)) for batch, served in log]
+
+    # Pausing, resetting and closing. Any thread may do these.
 
     @contextmanager
-    def _pause(self, patience: float | None = None) -> Iterator[Future[bool] | None]:
-        self._pauses.append(None)
+    def _pause(self, timeout: float | None = None) -> Iterator[futures.Future[bool] | None]:
+        """Start no update, and wait for the last one, which is yielded. Calls go on meanwhile."""
+        with self._start_lock:
+            self._pauses += 1
+            job = self._job
         try:
-            with self._starting:
-                job = self._job
-            wait([job] if job else [], patience)
+            if job:
+                futures.wait([job], timeout)
             yield job
         finally:
-            hand(self._server_stream)  # the next update comes after a checkpoint has been read
-            self._pauses.pop()
+            self._streams.wait_for_reader()
+            with self._start_lock:
+                self._pauses -= 1
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Finish the update in progress, or raise its error, then learn nothing. Calls go on."""
         with self._pause() as job:
-            if job and job.exception():
-                with self._serving:
-                    self._take_update()
+            if job and has_failed(job):
+                with self._call_lock:
+                    if self._job is job:  # otherwise a call has just raised its error
+                        self._publish()
             yield
 
     def reset(self) -> None:
         """Method, serving copy, `updates` and `schedule` as new."""
-        with self._pause(), self._serving, torch.inference_mode(False):
+        with self._pause(), self._call_lock, torch.inference_mode(False):
             try:
-                self._take_update(due=True)
+                if self._job:
+                    self._publish()  # for its error, if it failed
             finally:
                 self.method.reset()
-                self._begin()
+                self._start_afresh()
 
     def close(self) -> None:
         """Finish the update in progress (after Ctrl-C, cancel it) and stop. Raises its error."""
-        exiting = not threading.main_thread().is_alive()
-        error = getattr(sys, "last_value", None) if exiting else sys.exc_info()[1]
+        if self._adapter.lost_in_fork():
+            return
         try:
-            with self._pause(0.1 if isinstance(error, KeyboardInterrupt) else None) as job:
-                if not job or job.done():
-                    with self._serving:
+            with self._pause(timeout=0.1 if after_ctrl_c() else None) as job:
+                if job is None or job.done():
+                    with self._call_lock:
                         self._closed = True
-                        self._take_update(due=True)
+                        if self._job:
+                            self._publish()
         finally:
-            self._stop()
-            if self._job:  # a thread that is left inside torch would abort the process at exit
-                thread = ctypes.c_ulong(self._adapter.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
-            self._closed, self._job, self._frames = True, None, {}
-            self._adapter.join(0.5)
+            self._closed = True
+            self._adapter.stop()
+            if self._job:  # Ctrl-C came before the wait, or during it
+                self._job = None
+                self._adapter.cancel_job()
+            self._frames = None
+            self._adapter.join(timeout=0.5)  # one long operation must not hold up Ctrl-C
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _checked_device(self) -> torch.device:
-        if not isinstance(model := getattr(self.method, "model", None), nn.Module):
-            raise TypeError("the runner takes a method, with the predicting network as its .model")
-        for name, low in ("delay", 0), ("adapt_batch", 2), ("history", 1):
-            if (n := getattr(self, name)) is not None and (not hasattr(n, "__index__") or n < low):
-                raise ValueError(f"{name} must be None or a whole number from {low}, not {n!r}")
-        if self.priority not in ("shared", "server", "idle"):
-            raise ValueError(f"priority must be 'shared', 'server' or 'idle': {self.priority!r}")
-        if self.adapt_batch and self.delay == 0:
-            raise ValueError("adapt_batch needs a delay other than 0")
-        if self.delay != 0 and (reason := getattr(self.method, "inline_only", None)):
-            raise ValueError(f"{type(self.method).__name__} only runs in line (delay 0): {reason}")
-        if self.delay != 0 and any(vars(m).get("_compiled_call_impl") for m in model.modules()):
-            warn("model.compile() is lost in serving: use torch.compile(model)", stacklevel=3)
-        device = next(model.parameters(), torch.empty(0)).device
-        if self.delay is None and device.type == "mps":
-            raise ValueError("MPS can crash when two threads use it: give a fixed delay")
-        return device
+
+class Update(NamedTuple):
+    batch: int  # the call, from 0, whose batch it learned from (with adapt_batch, the last of them)
+    served: int  # the first call that it served, or would serve
 
 
-@torch.inference_mode(False)  # an inference tensor could not be written later
-def serving_copy(model: nn.Module, fixed_statistics: bool) -> nn.Module:
-    """A copy that shares the frozen weights and owns whatever an update may change."""
-    shared: dict[int, Tensor] = {id(p): p for p in model.parameters() if not p.requires_grad}
-    # deepcopy refuses the weights that weight_norm and its like compute at each pass.
-    shared |= {id(t): t.detach() for t in attributes(model, Tensor) if t.grad_fn}
-    copy = deepcopy(model, shared).requires_grad_(False)
-    return copy.apply(fix_statistics) if fixed_statistics else copy
+# The server's copies of the model.
+
+Statistics = dict[str, tuple[Tensor, Tensor]]  # a BatchNorm layer's name -> its mean and variance
+
+
+class ModelCopy:
+    """A `network` that shares the original's frozen weights, and owns what an update may change."""
+
+    @torch.inference_mode(False)  # an inference tensor could not be written later
+    def __init__(self, original: nn.Module, fix_statistics: bool) -> None:
+        # deepcopy uses these as they are. It would refuse those that weight_norm computes.
+        shared = {id(t): t.detach() for t in tensors_in(original) if t.grad_fn}
+        shared |= {id(p): p for p in original.parameters() if not p.requires_grad}
+        try:
+            self.network = deepcopy(original, shared).requires_grad_(False)
+        except TypeError as error:
+            raise TypeError(f"the server needs a deepcopy of method.model, but: {error}") from error
+        self.statistics = use_fixed_statistics(self.network) if fix_statistics else {}
 
 
 @torch.no_grad()
-def assign(target: nn.Module, source: nn.Module) -> None:
-    targets, sources = tensors(target), tensors(source)  # afresh: a method may rebind them
-    for name in targets.keys() & sources.keys():
-        if targets[name] is not sources[name]:
+def copy_weights(target: nn.Module, source: nn.Module) -> None:
+    targets, sources = tensors(target), tensors(source)  # looked up afresh: a method may rebind one
+    for name in targets.keys() & sources.keys():  # fixed statistics are not buffers of a copy
+        if targets[name] is not sources[name]:  # a frozen weight is one tensor, and being read
             targets[name].copy_(sources[name])
 
 
@@ -273,145 +335,466 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def attributes(owner: Any, kind: type) -> list[Any]:
-    parts = owner.modules() if isinstance(owner, nn.Module) else [owner]
-    return [value for part in parts for value in vars(part).values() if isinstance(value, kind)]
+def device_of(model: nn.Module) -> torch.device:
+    return next(iter(tensors(model).values()), torch.empty(0)).device
 
 
-def callers_autocast(device: torch.device) -> Any:
-    """Autocast is per thread, so carry the caller's over. Its cache would outlive a step."""
-    probe = torch.empty(0, 0, dtype=torch.float, device=device)
-    enabled = (dtype := (probe @ probe).dtype) != torch.float
-    return torch.autocast(device.type, dtype, cache_enabled=False) if enabled else nullcontext()
+def clear_optimizers(method: Any) -> None:
+    """Drop the gradients and momentum that a failed update may have spoiled."""
+    parts = method.modules() if isinstance(method, nn.Module) else [method]
+    for part in parts:
+        for value in vars(part).values():
+            if isinstance(value, torch.optim.Optimizer):
+                value.zero_grad()
+                value.state.clear()
 
 
-def do(job: tuple[Future[bool], Any]) -> None:
+# Inputs and outputs of any shape: a tensor, or lists, dicts and objects that hold some.
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found = []
+    seen = set()
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, type | ModuleType):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, dict):
+            pending.extend(item.values())
+        elif isinstance(item, list | tuple | deque):
+            pending.extend(item)
+        elif hasattr(item, "__dict__"):
+            pending.extend(vars(item).values())
+    return found
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A deep copy of `value`, with `function(tensor)` in the place of each tensor."""
+    replacements = {id(tensor): function(tensor) for tensor in tensors_in(value)}
+    return deepcopy(value, replacements)
+
+
+def clone(x: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().clone(), x)
+
+
+def to_device(x: Any, device: torch.device) -> Any:
+    if all(tensor.device == device for tensor in tensors_in(x)):
+        return x
+    return map_tensors(lambda tensor: tensor.to(device), x)
+
+
+# The adapter's thread.
+
+
+class AdapterThread(threading.Thread):
+    """Runs jobs in turn. A ThreadPoolExecutor would refuse them once the main thread has ended."""
+
+    def __init__(self) -> None:
+        # Python's exit would wait for ever for a thread that is not a daemon, before `atexit`.
+        super().__init__(name="trta-adapter", daemon=True)
+        self.jobs: SimpleQueue[tuple | None] = SimpleQueue()
+        self.process = os.getpid()
+
+    def run(self) -> None:
+        while job := self.jobs.get():
+            run_job(*job)
+            del job  # it refers to the runner, which could then never be collected
+
+    def submit(self, future: futures.Future[bool], work: Callable[[], bool]) -> None:
+        self.jobs.put((future, work))
+
+    def stop(self) -> None:
+        self.jobs.put(None)
+
+    def cancel_job(self) -> None:
+        """Raise SystemExit in the thread. Left inside torch, it would abort the process at exit."""
+        assert self.ident is not None
+        raise_in_thread = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        raise_in_thread(ctypes.c_ulong(self.ident), ctypes.py_object(SystemExit))
+
+    def use_only_idle_cores(self) -> None:
+        """Before its first operation, so that the OpenMP threads that it starts inherit this."""
+        assert self.native_id is not None
+        if hasattr(os, "sched_setscheduler"):  # Linux
+            with suppress(OSError):  # a sandbox may refuse
+                os.sched_setscheduler(self.native_id, os.SCHED_IDLE, os.sched_param(0))
+
+    def lost_in_fork(self) -> bool:
+        return os.getpid() != self.process
+
+
+def run_job(future: futures.Future[bool], work: Callable[[], bool]) -> None:
     try:
-        job[0].set_result(job[1]())
+        result = work()
     except BaseException as error:
-        job[0].set_exception(error)
+        future.set_exception(error)
+    else:
+        future.set_result(result)
 
 
-# Frames (adapt_batch): gather them, and serve with the statistics of the last update.
+def has_failed(job: futures.Future[bool]) -> bool:
+    return job.done() and job.exception() is not None
 
 
-def gather(sizes: dict[torch.Size, deque[Tensor]], x: Tensor, count: int) -> Any:
-    """Keep the latest frames of each of four sizes, and return x's once they fill a batch."""
-    frames = sizes[x.shape[1:]] = sizes.pop(x.shape[1:], deque(maxlen=int(count)))
-    frames.extend(x.detach()[-count:, None].clone())
-    if len(sizes) > 4 and sizes.pop(next(iter(sizes))):
-        warn("frames of more than four sizes are not all learned from: resize them", stacklevel=1)
-    return frames if len(frames) == count else []
+def current_autocast(device: torch.device) -> AbstractContextManager:
+    """This thread's autocast, for the adapter to enter: a thread does not inherit it."""
+    empty = torch.empty(0, 0, dtype=torch.float32, device=device)
+    dtype = (empty @ empty).dtype  # torch 2.1 has no one query for all devices
+    if dtype == torch.float32:
+        return nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=False)  # a step outdates cached weights
 
 
-def fix_statistics(layer: Any) -> None:
-    """If the layer would use a batch's statistics, make it use its `served` ones instead."""
-    kept = "source" if hasattr(layer, "source_mean") else "running"
-    batchnorm = isinstance(layer, nn.modules.batchnorm._BatchNorm)
-    if batchnorm and (layer.training or layer.running_mean is None or kept == "source"):
-        source = {f"running_{k}": getattr(layer, f"{kept}_{k}") for k in ("mean", "var")}
-        del layer.running_mean, layer.running_var
-        layer.served = deepcopy(source)
-        layer.eval().register_forward_pre_hook(lambda it, _: it.__dict__.update(it.served))
+def after_ctrl_c() -> bool:
+    if threading.main_thread().is_alive():
+        error = sys.exc_info()[1]  # the one being handled, as in `__exit__`
+    else:
+        error = getattr(sys, "last_value", None)  # the one that ended the program
+    return isinstance(error, KeyboardInterrupt)
 
 
-@contextmanager
-def measuring(model: nn.Module, serving: nn.Module, spare: nn.Module) -> Iterator[None]:
-    """Give the spare the statistics that the model's layers first meet, if all are finite."""
-    layers: Any = [n for n, layer in spare.named_modules() if "served" in vars(layer)]
-    found: dict[str, Any] = {}
-
-    def measure(name: str, layer: Any, inputs: tuple[Tensor]) -> None:
-        if name not in found:
-            x, dtype = inputs[0].detach(), layer.weight.dtype if layer.affine else torch.float
-            mean, var = x.new_zeros(2, x.shape[1], dtype=torch.promote_types(x.dtype, dtype))
-            nn.functional.batch_norm(x, mean, var, training=True, momentum=1.0)
-            biased = var * (1 - x.shape[1] / x.numel())  # as in that pass
-            found[name] = {"running_mean": mean, "running_var": biased}
-
-    with ExitStack() as hooks:
-        for name in layers:
-            layer = model.get_submodule(name)
-            hooks.enter_context(layer.register_forward_pre_hook(partial(measure, name)))
-        yield
-    found = found if found and torch.cat(tree_flatten(found)[0]).isfinite().all() else {}
-    for name in layers:
-        spare.get_submodule(name).served = found.get(name, serving.get_submodule(name).served)
+def close_if_alive(reference: "weakref.ref[TRTA]") -> None:
+    if runner := reference():
+        runner.close()
 
 
 # Giving way (priority="server" or "idle"): the adapter gets only the time between calls.
 
-
-@contextmanager
-def giving_way(idle: threading.Event, pauses: list[None]) -> Iterator[None]:
-    """Wait before each of this thread's operations. Backward does as it fetches saved tensors."""
-
-    def give(value: Any) -> Any:
-        if not (idle.is_set() or pauses):  # a pause must not wait for idle time
-            step_aside()
-            idle.wait()
-            time.sleep(0.0005)  # or this thread could displace the server as that returns
-        return value
-
-    class Forward(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return give(func)(*args, **(kwargs or {}))
-
-    with Forward(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, give):
-        yield
-    step_aside()
+LOADED_LIBRARIES = ctypes.CDLL(None) if sys.platform == "linux" else None
+BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# Whether torch.compile is tracing the caller. Versions of torch without this never trace a mode.
+is_compiling = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
 
 
-def step_aside() -> None:
-    """Dismiss this thread's OpenMP team. Even idle, it makes the other sleep instead of spin."""
-    getattr(LOADED_LIBRARIES, "omp_pause_resource_all", int)(1)  # 1: the next operation remakes it
+class RightOfWay:
+    """Holds the adapter back while the server works. With priority="shared" it does nothing."""
 
+    def __init__(self, priority: str, device: torch.device) -> None:
+        self.enabled = priority != "shared" and device.type != "mps"  # which has only one thread
+        self.on_cpu = device.type == "cpu"
+        self.between_calls = threading.Event()  # guards no data: it only shares out the processor
 
-# CUDA: a stream for each thread, and the waits between them. Elsewhere each stream is None.
-
-
-def streams(device: torch.device) -> list[Any]:
-    return [torch.cuda.Stream(device, rank) if device.type == "cuda" else None for rank in (-1, 0)]
-
-
-def lend(method: Any, stream: Any) -> None:
-    """An update may free any of the method's tensors while its kernels still read it."""
-    owner = method if isinstance(method, nn.Module) else method.model
-    state = stream and [tensors(owner), attributes(method, Tensor), dict(owner.state_dict())]
-    for value in tree_flatten(state)[0]:
-        if getattr(value, "is_cuda", False):
-            value.record_stream(stream)
-
-
-def hand(stream: Any, *values: Tensor) -> None:
-    """The stream waits for the current one, and the values' memory is not reused under it."""
-    if stream:
-        stream.wait_stream(torch.cuda.current_stream(stream.device))
-        for value in values:
-            value.record_stream(stream)
-
-
-@contextmanager
-def visiting(stream: Any) -> Iterator[list[Tensor]]:
-    """Work on the stream, after the caller's work so far. Then hand back what is in the list."""
-    caller, outputs = stream and torch.cuda.current_stream(stream.device), list[Tensor]()
-    hand(stream)
-    with torch.cuda.stream(stream) if stream else nullcontext():
-        try:
-            yield outputs
-        finally:
-            hand(caller, *outputs)
-
-
-@contextmanager
-def finishing(stream: Any) -> Iterator[None]:
-    """Work on the stream, then wait for the GPU. A blocking event does so without spinning."""
-    with torch.cuda.stream(stream) if stream else nullcontext():
+    @contextmanager
+    def for_server(self) -> Iterator[None]:
+        self.between_calls.clear()
         try:
             yield
         finally:
-            if stream:
-                stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+            self.between_calls.set()
+
+    def free_the_cores(self) -> None:
+        """At the end of a call that leaves the adapter with work to do."""
+        if self.enabled and self.on_cpu:
+            release_openmp_threads()
+
+    @contextmanager
+    def for_adapter(self, unless: Callable[[], bool]) -> Iterator[None]:
+        """Around an update. `unless()` tells of a pause, which must not wait for gaps."""
+
+        def give_way() -> None:
+            if not self.between_calls.is_set() and not unless():
+                release_openmp_threads()
+                self.between_calls.wait()
+                time.sleep(0.0005)  # or this thread could take the server's core as that returns
+
+        if not self.enabled:
+            yield
+            return
+        with BeforeEachOperation(give_way):
+            yield
+        release_openmp_threads()
+
+
+class BeforeEachOperation(torch.overrides.TorchFunctionMode):
+    """Calls `callback()` before each torch operation of this thread, forward and backward."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self.callback = callback
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_compiling():  # a wait cannot be part of a compiled graph
+            self.callback()
+            if func in BACKWARD_PASSES:  # to a mode, the whole pass is a single operation
+                for node in autograd_nodes(tensors_in(args[0])):
+                    node.register_prehook(lambda gradients: self.callback())
+        return func(*args, **(kwargs or {}))
+
+
+def autograd_nodes(outputs: list[Tensor]) -> set[Any]:
+    """The steps of a backward pass from `outputs`."""
+    found = set()
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+    return found
+
+
+def release_openmp_threads() -> None:
+    """End the helper threads that this thread's CPU operations use; its next one restarts them.
+
+    While the server and the adapter both have some, even idle ones, GNU OpenMP lets them sleep
+    between operations instead of spinning, which slows every prediction.
+    """
+    if LOADED_LIBRARIES and hasattr(LOADED_LIBRARIES, "omp_pause_resource_all"):
+        omp_pause_soft = 1
+        LOADED_LIBRARIES.omp_pause_resource_all(omp_pause_soft)
+
+
+# Single frames (adapt_batch): gather them, and serve with the statistics of the last update.
+
+
+class FrameBuffer:
+    """The latest frames of each size. Only frames of one size can make a batch."""
+
+    MAX_SIZES = 4
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = int(batch_size)
+        self.by_size: dict[torch.Size, deque[Tensor]] = {}  # the size last seen comes last
+        self.current: deque[Tensor] = deque()  # the frames of that size
+
+    def add(self, x: Any) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"adapt_batch gathers frames from tensors, not a {type(x).__name__}")
+        size = x.shape[1:]
+        self.current = self.by_size.pop(size, deque(maxlen=self.batch_size))
+        self.by_size[size] = self.current
+        newest = x[-self.batch_size :].detach().clone()
+        self.current.extend(frame.unsqueeze(0) for frame in newest)
+        if len(self.by_size) > self.MAX_SIZES:
+            oldest_size = next(iter(self.by_size))
+            dropped = self.by_size.pop(oldest_size)
+            if dropped:
+                message = f"frames of over {self.MAX_SIZES} sizes are not all learned from"
+                warn(f"{message}: resize them", stacklevel=1)
+
+    def has_batch(self) -> bool:
+        return len(self.current) == self.batch_size
+
+    def take_batch(self) -> list[Tensor]:
+        """As a list: joining the frames takes time, so it is left to the adapter."""
+        frames = list(self.current)
+        self.current.clear()
+        return frames
+
+
+def is_batchnorm(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
+def use_fixed_statistics(network: nn.Module) -> Statistics:
+    """Make the layers that would use a batch's statistics read theirs from the returned dict."""
+    statistics: Statistics = {}
+
+    def set_statistics(name: str, layer: Any, inputs: Any) -> None:
+        layer.running_mean, layer.running_var = statistics[name]
+
+    layer: Any
+    for name, layer in network.named_modules():
+        if not is_batchnorm(layer):
+            continue
+        if hasattr(layer, "source_mean"):  # where a method file's configure_model keeps them
+            statistics[name] = deepcopy((layer.source_mean, layer.source_var))
+        elif layer.training or layer.running_mean is None:
+            statistics[name] = (layer.running_mean, layer.running_var)
+        else:
+            continue
+        del layer.running_mean, layer.running_var  # no longer buffers, so never copied either way
+        layer.eval()
+        layer.register_forward_pre_hook(partial(set_statistics, name))  # after the method's own
+    return statistics
+
+
+@contextmanager
+def measure_batch_statistics(model: nn.Module, previous: Statistics) -> Iterator[Statistics]:
+    """Yields `previous`, to be replaced by those of the block's first pass, if all are finite."""
+    result = dict(previous)
+    measured: Statistics = {}
+
+    def measure(name: str, layer: Any, inputs: tuple[Tensor]) -> None:
+        if name not in measured:
+            measured[name] = mean_and_variance(layer, inputs[0].detach())
+
+    with ExitStack() as hooks:
+        for name in previous:
+            layer = model.get_submodule(name)
+            hooks.enter_context(layer.register_forward_pre_hook(partial(measure, name)))
+        yield result
+    if measured and torch.cat(tensors_in(measured)).isfinite().all():
+        result.update(measured)
+
+
+def mean_and_variance(layer: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each channel of `x`. BatchNorm's own kernel finds them faster than `torch.var_mean`."""
+    dtype = torch.promote_types(x.dtype, layer.weight.dtype if layer.affine else torch.float32)
+    mean, unbiased_variance = x.new_zeros(2, x.shape[1], dtype=dtype)
+    nn.functional.batch_norm(x, mean, unbiased_variance, training=True, momentum=1.0)
+    count = x.numel() / x.shape[1]
+    return mean, unbiased_variance * (1 - 1 / count)  # a batch is normalized by the biased one
+
+
+# CUDA: a stream for each thread, and the waits between them.
+
+
+class Streams:
+    """Each method prevents a race between GPU streams. On other devices none does anything.
+
+    A stream's kernels run in order, but later than the Python code that queued them, and in no
+    order with another stream's. `wait_stream` orders two streams. `record_stream` keeps a freed
+    tensor's memory from being reused while the named stream may still be reading it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.on_gpu = device.type == "cuda"
+        if self.on_gpu:
+            self.server = torch.cuda.Stream(device, priority=-1)  # the more urgent
+            self.adapter = torch.cuda.Stream(device, priority=0)
+
+    @contextmanager
+    def on_server(self) -> Iterator[None]:
+        if not self.on_gpu:
+            yield
+            return
+        caller = torch.cuda.current_stream(self.device)
+        self.server.wait_stream(caller)  # which may still be writing the batch or the weights
+        try:
+            with torch.cuda.stream(self.server):
+                yield
+        finally:
+            caller.wait_stream(self.server)  # before it reads the output or overwrites the batch
+
+    @contextmanager
+    def on_adapter(self) -> Iterator[None]:
+        if not self.on_gpu:
+            yield
+            return
+        with torch.cuda.stream(self.adapter):
+            try:
+                yield
+            finally:  # an update whose kernels are merely queued must not be published
+                finished = self.adapter.record_event(torch.cuda.Event(blocking=True))
+                finished.synchronize()  # `blocking` makes this sleep instead of spin
+
+    def hand_to_adapter(self, batch: Any) -> None:
+        if self.on_gpu:
+            self.adapter.wait_stream(self.server)  # which copies the batch, and last read the spare
+            keep_memory_for(self.adapter, batch)
+
+    def hand_to_caller(self, output: Any) -> None:
+        if self.on_gpu:
+            keep_memory_for(torch.cuda.current_stream(self.device), output)
+
+    def keep_for_adapter(self, method: Any) -> None:
+        """An update may replace, and so free, any tensor that the caller's stream made for it."""
+        if self.on_gpu:
+            keep_memory_for(self.adapter, method)
+
+    def wait_for_reader(self) -> None:
+        """After a pause, whose reads may still be queued. The adapter waits for the server."""
+        if self.on_gpu:
+            self.server.wait_stream(torch.cuda.current_stream(self.device))
+
+
+def keep_memory_for(stream: torch.cuda.Stream, value: Any) -> None:
+    for tensor in tensors_in(value):
+        if tensor.is_cuda:
+            tensor.record_stream(stream)
+
+
+# Checks: what cannot work fails when the runner is built, or in its first call.
+
+
+def check_arguments(delay: Any, priority: Any, adapt_batch: Any, history: Any) -> None:
+    counts = [("delay", delay, 0), ("adapt_batch", adapt_batch, 2), ("history", history, 1)]
+    for name, value, least in counts:
+        if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+            raise ValueError(f"{name} must be None or a whole number from {least}, not {value!r}")
+    if priority not in ("shared", "server", "idle"):
+        raise ValueError(f"priority must be 'shared', 'server' or 'idle', not {priority!r}")
+    if adapt_batch and delay == 0:
+        raise ValueError("adapt_batch needs a delay other than 0")
+
+
+def check_method(method: Any, delay: int | None) -> None:
+    if not isinstance(getattr(method, "model", None), nn.Module):
+        raise TypeError("the runner takes a method, with the predicting network as its .model")
+    if delay == 0:
+        return
+    if reason := getattr(method, "inline_only", None):
+        raise ValueError(f"{type(method).__name__} only runs in line (delay 0): {reason}")
+    if delay is None and device_of(method.model).type == "mps":
+        raise ValueError("MPS can crash when two threads use it: give a fixed delay")
+    for path, layer in method.model.named_modules(prefix="model"):
+        check_copyable(layer, path, method)
+
+
+def check_copyable(layer: nn.Module, path: str, method: Any) -> None:
+    """deepcopy drops `compile()`, and copies no function: one would go on using the original."""
+    if vars(layer).get("_compiled_call_impl"):
+        raise ValueError(f"a copy loses {path}.compile(): give the method torch.compile(model)")
+    if hasattr(layer, "_orig_mod"):  # torch.compile's wrapper, which remakes its own `forward`
+        return
+    if isinstance(vars(layer).get("forward"), FunctionType):
+        raise ValueError(
+            f"a function was assigned to {path}.forward, so the server's copy would run the "
+            "original network: define `forward` in a subclass or a wrapping module"
+        )
+    hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+    for function in [*vars(layer).values(), *hooks]:
+        if any(module is not method for module in networks_used_by(function)):
+            raise ValueError(
+                f"{function.__name__}, stored on {path}, refers to a network from outside itself, "
+                "so the server's copy would use the original: make it a method that uses `self`"
+            )
+
+
+def networks_used_by(function: Any) -> list[nn.Module]:
+    """The modules with weights that a function reaches through its closure or a global name."""
+    function = getattr(function, "__func__", function)  # a bound method's function
+    if not isinstance(function, FunctionType):
+        return []
+    values = gc.get_referents(*function.__closure__ or ())  # the contents of its filled cells
+    values += [function.__globals__.get(name) for name in function.__code__.co_names]
+    owners = [value.__self__ if isinstance(value, MethodType) else value for value in values]
+    return [owner for owner in owners if isinstance(owner, nn.Module) and tensors(owner)]
+
+
+def predict_with_checks(network: nn.Module, x: Any, method: Any) -> Any:
+    """The first prediction. It raises what the adapter would find only later, or never."""
+    weights, originals = tensors(network), tensors(method.model)
+    for name in weights.keys() & originals.keys():
+        ours, theirs = weights[name], originals[name]
+        if (ours.device, ours.dtype) != (theirs.device, theirs.dtype):
+            raise ValueError("the model was moved or converted after the runner was built")
+    with torch.inference_mode(False):  # only normal tensors count their in-place changes
+        x = clone(x)
+    inputs = tensors_in(x)
+    versions = [tensor._version for tensor in inputs]
+    try:
+        output = network(x)
+    except (RuntimeError, TypeError) as error:
+        if any(tensor.is_floating_point() for tensor in inputs):
+            raise
+        kind = inputs[0].dtype if inputs else type(x).__name__
+        raise TypeError(f"the model failed on {kind} input; does it need float tensors?") from error
+    if versions != [tensor._version for tensor in inputs]:
+        raise ValueError(
+            "the model changes its input in place, so the adapter would not see the batch as it "
+            "came: start its `forward` with x = x.clone()"
+        )
+    if hasattr(method, "check"):  # the method's own refusals, which raise
+        method.check(x, output)
+    return output
 
 
 if __name__ == "__main__":

@@ -64,6 +64,9 @@ class Stream:
     def synchronize(self):
         self.record_event().synchronize()
 
+    def query(self):
+        return self.clock[self] <= gpu.finished[self]
+
     def check(self, uses, fault):
         if any(tick > max(self.clock[other], gpu.finished[other]) for other, tick in uses):
             gpu.faults.append(fault)
@@ -157,6 +160,8 @@ class Devices(TorchFunctionMode):
             result = args[0].to(dtype=dtype, memory_format=layout, copy=copy)
             to_gpu = any(map(block, args[1:])) or str(device).startswith("cuda")
             return result if device is None else move(result, to_gpu)
+        elif name == "pin_memory":
+            return args[0]
         elif name == "tolist" and on_gpu:
             return move(args[0], False).tolist()
         elif name == "__deepcopy__" and on_gpu:
@@ -214,23 +219,28 @@ def setting(name, value):
 def pretend():
     """A fresh GPU, for this thread and those that start meanwhile."""
     global gpu
-    gpu, run, group = GPU(), threading.Thread.run, torch._C._group_tensors_by_device_and_dtype
+    gpu, start, group = GPU(), threading.Thread.start, torch._C._group_tensors_by_device_and_dtype
 
-    def run_with_gpu(thread):
+    def run_with_gpu(run):
         with Devices(), Kernels():
-            run(thread)
+            run()
+
+    def start_with_gpu(thread):
+        thread.run = partial(run_with_gpu, thread.run)
+        start(thread)
 
     def group_by_device(*arguments):
         groups = group(*arguments).items()
         return {(lists[0][0].device, key[1]): (lists, places) for key, (lists, places) in groups}
 
     cuda = {"Stream": Stream, "Event": Event, "current_stream": current_stream}
+    cuda["_sleep"] = lambda cycles: launch("a stall")
     with (
         patch.multiple(torch.cuda, **cuda, stream=partial(setting, "stream")),
         patch.object(torch, "Generator", Generator),
         patch.object(torch.Tensor, "record_stream", record_stream),
         patch.object(torch._C, "_group_tensors_by_device_and_dtype", group_by_device),
-        patch.object(threading.Thread, "run", run_with_gpu),
+        patch.object(threading.Thread, "start", start_with_gpu),
         Devices(),
         Kernels(),
     ):

@@ -147,6 +147,7 @@ def test_the_serving_copies_of_resnet50_add_under_5_percent():
 
     method = methods.choose("tent").build(models.find("resnet50").build(), lr=0.1)
     sizes = {t.data_ptr(): t.nbytes for t in tensors(method.model).values()}
-    copies = [t for copy in TRTA(method)._copies for t in tensors(copy).values()]
+    runner = TRTA(method)
+    copies = [t for c in (runner._serving, runner._spare) for t in tensors(c.network).values()]
     added = sum(t.nbytes for t in copies if t.data_ptr() not in sizes)
     assert 0 < added < 0.05 * sum(sizes.values())

@@ -13,7 +13,7 @@ from baseline_builders import BASELINES
 from builders import HOSTS, METHODS, host
 from golden import fixture
 from pretend_gpu import pretend
-from test_runner import PATIENCE, settle
+from test_runner import NESTINGS, PATIENCE, Centring, settle
 from torch import nn
 
 import trta_guard
@@ -128,22 +128,17 @@ def test_the_runner_has_no_race(delay, adapt_batch):
 def removals():
     """The runner's source without one wait or record_stream, for each place that asks for one."""
     source = Path(trta_runner.__file__).read_text(encoding="utf-8")
+    calls = {"wait_stream", "record_stream", "synchronize", "keep_memory_for"}
+    calls |= {name for name in vars(trta_runner.Streams) if not name.startswith("_")}
     for node in ast.walk(ast.parse(source)):
         if not isinstance(node, ast.Call):
             continue
-        name, instead = getattr(node.func, "attr", None) or getattr(node.func, "id", None), []
-        if name in ("wait_stream", "wait_event", "record_stream", "synchronize", "hand", "lend"):
-            instead.append("None")
-        if name in ("visiting", "finishing"):
-            instead.append(f"{name}(None)")
-        if name == "hand" and node.args[1:]:
-            stream, values = map(ast.unparse, node.args)
-            instead += [f"hand({stream})", f"[v.record_stream({stream}) for v in [{values}]]"]
-        for new in instead:
+        if (getattr(node.func, "attr", None) or getattr(node.func, "id", None)) in calls:
             lines = source.splitlines()
             line = lines[node.lineno - 1]
-            lines[node.lineno - 1] = line[: node.col_offset] + new + line[node.end_col_offset :]
-            yield pytest.param("\n".join(lines), id=f"{node.lineno}: {ast.unparse(node)} -> {new}")
+            before, after = line[: node.col_offset], line[node.end_col_offset :]
+            lines[node.lineno - 1] = f"{before}nullcontext(){after}"
+            yield pytest.param("\n".join(lines), id=f"{node.lineno}: {ast.unparse(node)}")
 
 
 @pytest.mark.parametrize("source", list(removals()))
@@ -169,6 +164,18 @@ def test_a_failed_prediction_or_update_leaves_no_race(gpu):
     assert gpu.faults == [] and runner.updates == 2
 
 
+def test_nested_inputs_are_moved_and_nested_outputs_handed_over_without_a_race(gpu):
+    method, side = Centring(), torch.cuda.Stream()
+    method.cuda(), side.wait_stream(gpu.default)
+    with trta_runner.TRTA(method, delay=1) as runner:
+        for stream in side, gpu.default, side:
+            with torch.cuda.stream(stream):
+                output = runner(NESTINGS["object"](torch.ones(2, 3)))
+                assert output.found[0]["scores"].neg().is_cuda
+                del output
+    assert gpu.faults == [] and runner.updates == 3
+
+
 def test_giving_way_holds_back_launches_and_serving_has_the_urgent_stream(gpu):
     method, launched = host("tent", fixture.resnet(0).cuda()), []
 
@@ -176,15 +183,15 @@ def test_giving_way_holds_back_launches_and_serving_has_the_urgent_stream(gpu):
         if threading.current_thread() is threading.main_thread():
             for _ in range(2):  # the operation in progress may end; no other may begin
                 threading.Event().wait(0.2)
-                launched.append(runner._adapter_stream.clock[runner._adapter_stream])
+                launched.append(runner._streams.adapter.clock[runner._streams.adapter])
 
     method.model.register_forward_hook(watch)
     x = fixture.batches(0, 1)[0].cuda()
     with trta_runner.TRTA(method, priority="server") as runner:
         runner(x), runner(x)
-    total = runner._adapter_stream.clock[runner._adapter_stream]
+    total = runner._streams.adapter.clock[runner._streams.adapter]
     assert launched[-2] == launched[-1] < total
-    assert runner._server_stream.priority < runner._adapter_stream.priority
+    assert runner._streams.server.priority < runner._streams.adapter.priority
 
 
 BUILDERS = METHODS | BASELINES | {"guard": lambda: trta_guard.Guard(host("tent"))}
@@ -203,12 +210,12 @@ def test_a_method_has_no_race_serves_without_waiting_and_seldom_waits(gpu, name,
     method, stream = BUILDERS[name](), [x.cuda() for x in fixture.batches(0, 2)]
     threaded = not hasattr(method, "inline_only")
     with trta_runner.TRTA(method, delay=int(threaded)) as runner:
-        learning = runner._adapter_stream if threaded else gpu.default
+        learning = runner._streams.adapter if threaded else gpu.default
         for x in stream:
             gpu.default.waits = learning.waits = 0
             logits = runner(x)
             settle(runner)
-            assert not threaded or gpu.default.waits == runner._server_stream.waits == 0
+            assert not threaded or gpu.default.waits == runner._streams.server.waits == 0
             assert learning.waits <= WAITS[name] + threaded  # the runner waits once, at the end
             assert logits.is_cuda and logits.isfinite().all()
         runner.reset()

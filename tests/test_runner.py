@@ -12,10 +12,15 @@ import threading
 import time
 import traceback
 import weakref
+from collections import UserDict, namedtuple
 from concurrent.futures import wait
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from builders import host, same, small_cema
@@ -68,6 +73,55 @@ class Counter(nn.Module):
         return changed
 
 
+Pair = namedtuple("Pair", "images name")
+
+
+@dataclass
+class Detections:
+    found: list
+
+
+NESTINGS = {  # each holds an image batch in its own way
+    "tensor": lambda x: x,
+    "uint8": lambda x: x.to(torch.uint8),
+    "numpy": lambda x: x.numpy(),
+    "list": lambda x: [x, x[:, :1]],
+    "tuple": lambda x: Pair(x, "camera 1"),
+    "dict": lambda x: {"images": x, "sizes": [(2, 3)], "mask": None},
+    "mapping": lambda x: UserDict(images=x),
+    "object": lambda x: SimpleNamespace(images=x),
+}
+
+
+def images_of(x):
+    if isinstance(x, torch.Tensor | np.ndarray):
+        return torch.as_tensor(x) if isinstance(x, np.ndarray) else x
+    if isinstance(x, list):
+        return x[0]
+    return x.images if hasattr(x, "images") else x["images"]
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(1))
+
+    def forward(self, x):
+        return Detections([{"scores": images_of(x) - self.level}])
+
+
+class Centring(nn.Module):
+    """Has no parameter and no optimizer: it moves one buffer to the last batch's mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = Detector()
+
+    def forward(self, x):
+        self.model.level.copy_(images_of(x).float().mean())
+        return self.model(x)
+
+
 def replay(method, batches, schedule):
     """What a runner with that schedule predicted, without any thread."""
     pending = list(schedule)
@@ -112,7 +166,7 @@ def test_predictions_neither_wait_for_an_update_nor_see_half_of_it(priority):
 @pytest.mark.parametrize("priority", ["shared", "server"])
 def test_a_thousand_randomly_timed_hand_overs_replay_exactly(priority):
     def nap(rng=random.Random(0)):  # noqa: B008
-        time.sleep(rng.choice([0, 0.0002, 0.002, 0.008]))
+        time.sleep(rng.choice([0, 0, 0.0002, 0.0002, 0.001, 0.004]))
 
     generator, batches, served = torch.Generator().manual_seed(0), [], []
     with TRTA(tiny_tent(delay=nap), priority=priority) as runner:
@@ -144,6 +198,27 @@ def test_the_caller_may_overwrite_its_batch_in_any_mode(mode):
             buffer.zero_()
             overwritten.release()
             assert torch.equal(logits, twin(x)) and not logits.requires_grad
+
+
+@pytest.mark.parametrize("priority", ["shared", "server"])
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_any_input_is_copied_and_any_output_passed_on_one_frame_late(nesting, priority):
+    method, overwritten, kinds = Centring(), threading.Semaphore(0), set()
+
+    def arrive(_, inputs):
+        assert overwritten.acquire(timeout=PATIENCE)
+        kinds.add(type(inputs[0]))
+
+    method.register_forward_pre_hook(arrive)
+    with torch.inference_mode(), TRTA(method, priority=priority) as runner:
+        for level in 1, 2, 3, 4:
+            x = NESTINGS[nesting](torch.full((2, level), float(level)))  # of changing size
+            output = runner(x)
+            images_of(x).zero_()
+            overwritten.release()
+            assert torch.equal(output.found[0]["scores"], torch.ones(2, level))
+            settle(runner)
+    assert kinds == {type(x)}
 
 
 def test_the_adapter_follows_the_callers_autocast():
@@ -237,9 +312,9 @@ def test_a_forgotten_runner_is_collected_with_its_thread():
 
 
 def test_the_adapter_calls_adapt_only_and_publishes_only_changes(monkeypatch):
-    method, published, assign = Counter(), [], trta_runner.assign
+    method, published, copy = Counter(), [], trta_runner.copy_weights
     method.forward = None
-    monkeypatch.setattr(trta_runner, "assign", lambda *pair: published.append(assign(*pair)))
+    monkeypatch.setattr(trta_runner, "copy_weights", lambda *pair: published.append(copy(*pair)))
     frames = torch.tensor([1.0, 0, 0, 1, 1, 0, 1, 0, 0]).view(-1, 1, 1)
     with TRTA(method, delay=1) as runner:
         counts = [(runner(x) - x).item() for x in frames]
@@ -337,6 +412,64 @@ def test_with_priority_the_adapter_stands_still_during_a_prediction(priority, mo
     assert events == ["handed over", "served", "adapting"]
 
 
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.grad])
+def test_with_priority_a_backward_pass_stands_still_too(backward):
+    events, started, serving = [], threading.Event(), threading.Event()
+
+    def last_layer(gradient):
+        started.set()
+        assert serving.wait(PATIENCE)
+
+    def predict(*_):
+        if started.is_set():
+            serving.set()
+            time.sleep(0.2)  # ample time for an adapter that does not give way
+            events.append("served")
+
+    class Method:
+        model = nn.Linear(1, 1)
+        model.register_forward_hook(predict)
+
+        def __call__(self, x):
+            first = self.model.weight * 2
+            last = first.sin().cos().sum()
+            first.register_hook(lambda _: events.append("first layer"))
+            last.register_hook(last_layer)
+            backward(last, inputs=[self.model.weight])
+
+    with TRTA(Method(), delay=2, priority="server") as runner:
+        runner(torch.ones(1, 1))
+        assert started.wait(PATIENCE)
+        runner(torch.ones(1, 1))
+    assert events == ["served", "first layer"]
+
+
+@pytest.mark.parametrize("priority", ["shared", "server", "idle"])
+def test_an_in_place_residual_raises_autograds_error_at_every_priority(priority):
+    class Residual(nn.LayerNorm):
+        def forward(self, h):
+            h += super().forward(h)
+            return h
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), Residual(4))
+    method = SimpleNamespace(model=model, adapt_only=lambda x: model(x).square().sum().backward())
+    runner = TRTA(method, 1, priority)
+    runner(torch.rand(2, 4))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        runner.close()
+
+
+@pytest.mark.parametrize("priority", ["shared", "server", "idle"])
+def test_functional_gradients_are_the_same_at_every_priority(priority):
+    def learn(x):
+        model.bias.data -= torch.func.grad(lambda bias: (x + bias).square().sum())(model.bias.data)
+
+    model, x = nn.LayerNorm(4), torch.rand(2, 4)
+    with TRTA(SimpleNamespace(model=model, adapt_only=learn), 1, priority) as runner:
+        runner(x)
+    assert_close(model.bias.data, -2 * x.sum(0))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the policy")
 @pytest.mark.parametrize("refused", [False, True])
 @pytest.mark.parametrize("delay", [None, 1])
@@ -361,7 +494,8 @@ def test_only_a_live_idle_adapter_is_demoted(priority, delay, refused, monkeypat
 
 def test_the_serving_copies_share_frozen_weights():
     method = host("tent")
-    for copy in TRTA(method)._copies:
+    runner = TRTA(method)
+    for copy in runner._serving.network, runner._spare.network:
         assert copy.fc.weight is method.model.fc.weight
         assert copy.bn1.weight.data_ptr() != method.model.bn1.weight.data_ptr()
 
@@ -387,17 +521,95 @@ def test_computed_weights_are_served(compute):
         assert all(torch.equal(runner(x), twin(x)) for x in BATCHES[:3])
 
 
+def assign_a_function(model):
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)
+
+
+def store_a_closure(model):
+    inner = model[1].forward
+    model[1].forward = MethodType(lambda self, x: inner(x), model[1])
+
+
+def hook_a_closure(model):
+    model.register_forward_hook(lambda _, inputs, output: output + model[1].bias[0])
+
+
+def hook_a_global(model):
+    model.register_forward_hook(eval("lambda _, x, y: y + net[1].bias[0]", {"net": model}))
+
+
+@pytest.mark.parametrize(
+    "alter", [assign_a_function, store_a_closure, hook_a_closure, hook_a_global]
+)
+def test_a_model_whose_copy_would_use_the_original_is_refused(alter):
+    alter((method := tiny_tent()).model)
+    with pytest.raises(ValueError, match="the server's copy would"):
+        TRTA(method)
+
+
+@pytest.mark.parametrize("bind", [MethodType, partial])
+def test_a_forward_that_is_bound_to_its_model_is_served_from_the_copy(bind):
+    method, twin = tiny_tent(), tiny_tent()
+    method.model.forward = bind(lambda self, x: nn.Sequential.forward(self, x), method.model)
+    with TRTA(method, delay=3) as runner:
+        for x in torch.rand(3, 2, 4):
+            assert torch.equal(runner(x), twin.model(x))
+            settle(runner)
+    assert not same(method.model.state_dict(), twin.model.state_dict())
+
+
+def test_a_model_that_cannot_be_copied_is_refused():
+    (method := tiny_tent()).model.lock = threading.Lock()
+    with pytest.raises(TypeError, match="needs a deepcopy.*lock"):
+        TRTA(method)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("alter", "x", "options", "cause"),
+    [
+        (None, torch.ones(2, 4, dtype=torch.uint8), {}, "failed on torch.uint8 input"),
+        (None, np.ones((2, 4), "float32"), {}, "failed on ndarray input"),
+        (nn.Module.double, torch.ones(2, 4), {}, "converted after the runner was built"),
+        (None, -torch.ones(2, 4), {}, "changes its input in place"),
+        (None, [torch.ones(2, 4)], {"adapt_batch": 8}, "not a list"),
+        (None, torch.ones(3, 4), {"adapt_batch": 8}, "the method's own objection"),
+    ],
+)
+def test_what_cannot_work_fails_in_the_first_call(alter, x, options, cause, mode):
+    def prepare(_, inputs):
+        images = inputs[0][0] if isinstance(inputs[0], list) else inputs[0]
+        return images.abs_() if images.min() < 0 else images
+
+    def check(x, output):
+        if len(output) == 3:
+            raise ValueError("the method's own objection")
+
+    method = SimpleNamespace(model=nn.Linear(4, 4), check=check)
+    method.model.register_forward_pre_hook(prepare)
+    with mode(), TRTA(method, **options) as runner:
+        if alter:
+            alter(method.model)
+        with pytest.raises((TypeError, ValueError), match=cause):
+            runner(x)
+
+
+def test_a_forked_process_is_told_to_build_its_own_runner(monkeypatch):
+    with TRTA(Counter()) as runner, monkeypatch.context() as child:
+        child.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(RuntimeError, match="after forking"):
+            runner(torch.ones(1, 1))
+
+
 @pytest.mark.parametrize("part", ["", "2"])
-def test_compiling_in_place_draws_one_warning(part):
+def test_compiling_in_place_is_refused(part):
     method = tiny_tent()
     if not hasattr(method, "compile"):
         pytest.skip("needs Module.compile")
     method.model.get_submodule(part).compile(backend="eager")
-    with pytest.warns(UserWarning, match=r"use torch.compile\(model\)") as caught:
-        runner = TRTA(method)
-        runner.reset()
-    runner.close()
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"torch.compile\(model\)"):
+        TRTA(method)
+    TRTA(method, delay=0).close()
 
 
 @pytest.mark.parametrize("priority", ["shared", "server"])
@@ -494,7 +706,7 @@ def test_frames_of_too_many_sizes_draw_a_warning_and_no_backlog():
     with pytest.warns(UserWarning, match="resize"), TRTA(host("tent"), adapt_batch=8) as runner:
         for t, frame in enumerate(FRAMES[:12]):
             runner(frame[..., t % 6 :])
-        assert len(runner._frames) == 4
+        assert len(runner._frames.by_size) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -529,7 +741,7 @@ def test_a_slow_adapter_gets_the_latest_frames_and_no_backlog():
     with TRTA(method, adapt_batch=8) as runner:
         for frame in FRAMES[:100]:
             runner(frame)
-        backlog = sum(map(len, runner._frames.values()))
+        backlog = sum(map(len, runner._frames.by_size.values()))
         method.go.set()
         settle(runner)
         runner(FRAMES[100])
