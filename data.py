@@ -36,8 +36,8 @@ from torch.utils.data import DataLoader
 
 __all__ = [
     "CIFAR", "EXTENSIONS", "PROTOCOLS", "SOURCES", "ArrayDomain", "Batch", "Dataset", "Domain",
-    "Segment", "Size", "corruption_names", "files", "fit", "load", "natural", "plan", "read_image",
-    "read_list", "stream", "to_rgb", "visible", "walk", "wnids",
+    "Segment", "Size", "corruption_names", "find_root", "fit", "load", "natural", "paths", "plan",
+    "read_image", "read_list", "sample", "stream", "to_rgb", "visible", "walk", "wnids",
 ]  # fmt: skip
 
 PathLike = str | os.PathLike[str]
@@ -302,23 +302,17 @@ def load(
     return dataset
 
 
-def files(
+def paths(
     name: str,
     root: PathLike,
     corruptions: Sequence[str] = (),
     severity: int = 5,
-    subset: PathLike | None = None,
-) -> list[str]:
-    """The path of every file that a stream from `load` can read. None of them is opened."""
-    root, places = locate(name, root, corruptions, severity, None, subset)
-    if name in CIFAR:
-        return [str(child(root, "labels.npy")), *(str(path) for _, path in places)]
-    if name == "folder" and has_masks(root):
-        folder = child(root, "images")
-        images = list_images(name, folder, subset)
-        return [os.path.join(folder, image) for image in images] + find_masks(root, images)
-    folders = dict(places).values()
-    return [os.path.join(f, image) for f in folders for image in list_images(name, f, subset)]
+    order: int | None = None,
+) -> list[Path]:
+    """The folders, or CIFAR's files, that `load` would read."""
+    root, places = locate(name, root, corruptions, severity, order, None)
+    labels = [child(root, "labels.npy")] if name in CIFAR else []
+    return [path for _, path in places] + labels
 
 
 def corruption_names(name: str, order: int | None = None, chosen: Sequence[str] = ()) -> list[str]:
@@ -499,6 +493,15 @@ def stream(
         yield Batch(images, labels.long(), *reader.locate(k))
 
 
+def sample(folder: Path, size: Size, count: int, seed: int = 0) -> torch.Tensor:
+    """One batch of images from all over a folder, however it is laid out. Masks are left out."""
+    folder = child(folder, "images") if has_masks(folder) else folder
+    names = list(walk(folder))
+    chosen = np.random.default_rng(seed).permutation(len(names))[:count]
+    pixels = np.stack([read_image(folder / names[i], size) for i in chosen])
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
+
+
 class Reader:
     """Item k is the k-th batch's uint8 pixels (B, 3, H, W) and labels, or what went wrong."""
 
@@ -660,7 +663,7 @@ def locate(
         raise ValueError(f"{name} has no corruptions: leave out --corruption and --order")
     if subset is not None and name in CIFAR:
         raise ValueError(f"{name} has no image files for --subset to list: use --limit")
-    root = find_root(name, Path(root).expanduser().absolute())
+    root = find_root(name, root)
     if not corrupted:
         return root, [(name, root)]
     wanted = corruption_names(name, order, corruptions)
@@ -670,8 +673,9 @@ def locate(
     return root, [(corruption, paths[corruption]) for corruption in wanted]
 
 
-def find_root(name: str, root: Path) -> Path:
+def find_root(name: str, root: PathLike) -> Path:
     """The data set's own folder, given that or a parent."""
+    root = Path(root).expanduser().absolute()
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder: {download(name)}")
     if name == "folder":

@@ -502,19 +502,12 @@ def test_width_and_height_resize_the_whole_frame(tmp_path):
     assert np.array_equal(only(tmp_path, size=(24, 16))[0], expected)
 
 
-def test_files_lists_what_a_stream_can_read(tmp_path):
-    def below(root, pattern):
-        return sorted(str(path) for path in root.glob(pattern))
-
+def test_paths_are_those_that_a_stream_reads(tmp_path):
     root = trees.imagenet_c(tmp_path, severities=(3, 5), per_class=1)
-    assert sorted(data.files("imagenet-c", tmp_path, ["fog"], 3)) == below(root, "fog/3/*/*")
+    assert data.paths("imagenet-c", tmp_path, ["fog"], 3) == [root / "fog/3"]
     root = trees.cifar10_c(tmp_path)
-    assert sorted(data.files("cifar10-c", root, ["fog"])) == below(root, "[fl]*.npy")
-    root = trees.segmented(tmp_path)
-    assert sorted(data.files("folder", root)) == below(root, "*/*")
-    (tmp_path / "list.txt").write_text("frame2.png")
-    listed = data.files("folder", root, subset=tmp_path / "list.txt")
-    assert listed == below(root, "*/frame2.png")
+    assert data.paths("cifar10-c", root, ["fog"]) == [root / "fog.npy", root / "labels.npy"]
+    assert data.paths("folder", root) == [root]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

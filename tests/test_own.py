@@ -82,9 +82,9 @@ def test_neighbours_of_the_same_name_are_each_files_own(tmp_path, monkeypatch, l
     assert [specs[i].load()() for i in (1, 0, 0, 1)] == [2, 1, 1, 2]
 
 
-def test_a_files_imports_are_found_without_running_it(tmp_path):
+def test_imports_that_have_not_run_yet_are_found(tmp_path):
     files = {
-        "mine.py": "import os, torch, tent, trta_bench.cli\nraise OSError\ndef f(): import a",
+        "mine.py": "import os, torch, tent, trta_bench.cli\ndef f(): import a",
         "a.py": "from parts.b import Net\nimport mine",
         "parts/__init__.py": "",
         "parts/b.py": "from . import c\nfrom .d import *",
@@ -95,8 +95,10 @@ def test_a_files_imports_are_found_without_running_it(tmp_path):
     (tmp_path / "parts").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    found = userfiles.split(f"{tmp_path}/mine.py:f").imports()
-    assert found == [tmp_path / name for name in list(files)[1:-1]]
+    userfiles.forget()
+    (spec := userfiles.split(f"{tmp_path}/mine.py:f")).load()
+    assert set(spec.code()) == {tmp_path / name for name in list(files)[:-1]}
+    userfiles.forget()
 
 
 @pytest.mark.parametrize("name", ["sar.py:SAR", "augr.py:AUGR", "cema.py:CEMA", "eta.py:ETA"])

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import trta_bench
-from trta_bench import cli, paired, results
+from trta_bench import cli, paired, results, upgrade
 from trta_bench.report import plots, summary
 from trta_bench.settings import Settings
 from trta_bench.sweep import preset, runs
@@ -42,10 +42,12 @@ def result(settings, fog, snow):
         }
         for name, accuracy in {"fog": fog, "snow": snow}.items()
     ]  # fmt: skip
+    flags = asdict(settings) | {"digests": {}, "weight_digests": {}}
     return {
-        "format": 1, "complete": True, "settings": asdict(settings), "images": 16, "updates": 6,
+        "format": 1, "complete": True, "settings": flags, "images": 16, "updates": 6,
+        "metric": "accuracy", "timed": True, "adapt_seconds": None, "non_finite": 0,
         "accuracy": None if fog is None else (fog + snow) / 2, "seconds": 2, "latency_ms": {},
-        "domains": domains,
+        "domains": [upgrade.upgraded_domain(domain, flags) for domain in domains],
     }  # fmt: skip
 
 
@@ -199,7 +201,7 @@ def test_output_that_is_only_ascii(fill, report, out):
 
 
 def test_nothing_to_report_is_an_error(report):
-    assert "holds no finished result" in report(status=1)
+    assert "holds no current, finished result" in report(status=1)
 
 
 def test_single_runs_are_grouped_by_their_settings(report, out):
@@ -340,17 +342,26 @@ def test_a_gain_uses_only_the_seeds_that_both_have(camera, report, out):
     assert markdown(out)["Guarded"]["Gain"].startswith("+10.00 ± ")
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_other_images_or_a_released_result_give_no_standard_error(camera, report, out, released):
+@pytest.mark.parametrize(("stream", "gain"), [("other", None), ("", "+10.00")])
+def test_other_images_give_no_gain_and_unknown_ones_no_error(camera, report, out, stream, gain):
     def change(row, found):
         for domain in found["domains"] if row == "Source" else []:
-            domain["stream"] = "other"
-            for key in ("stream", "correct", "scenes") * released:
-                del domain[key]
+            domain["stream"] = stream
 
     camera(change=change)
     report()
-    assert markdown(out)["Guarded"]["Gain"] == "+10.00"
+    assert markdown(out)["Guarded"].get("Gain") == gain
+
+
+def test_runs_from_other_weights_are_never_paired(camera, report, out):
+    def change(row, found):
+        found["settings"]["weight_digests"] = {"base": "new" if row == "Guarded" else "old"}
+
+    camera(change=change)
+    report()
+    table = markdown(out)
+    assert table["Plain"]["Gain"] and not table["Guarded"]["Gain"]
+    assert "Over Plain" not in table["Guarded"]
 
 
 @pytest.mark.parametrize(
@@ -375,18 +386,21 @@ def test_many_streams_run_down_the_overview_and_say_generated(camera, report, ou
 @pytest.mark.parametrize("name", ["generated fog", "mixed"])
 def test_a_run_of_one_generated_domain_says_so(report, out, name):
     found = result(Settings(dataset="folder", corruption=["fog"]), 1, 1)
+    del found["settings"]["weight_digests"]  # as 0.1.0 saved it, which called any mixture "mixed"
     results.write(out / "a.json", found | {"domains": [found["domains"][0] | {"name": name}]})
     report()
-    assert name in markdown(out, "runs.md")["augr"]
+    assert "generated " + name.split()[-1] in markdown(out, "runs.md")["augr"]
     assert all("%) (generated images)" in text(out, f"runs.{end}") for end in ("md", "tex"))
     assert "(generated images)" in figures(out)["pmi"]().get_suptitle()
 
 
 def test_released_and_later_results_share_a_cell(report, out):
     old = json.loads((Path(__file__).parent / "release/result.json").read_text())
+    old["settings"]["batch_size"] = 64  # at which Tent is what it was
     results.write(out / "old.json", old)
-    settings = asdict(Settings()) | old["settings"] | {"seed": 1}
-    results.write(out / "new.json", old | {"settings": settings, "adapt_seconds": 1})
+    new = result(Settings(), 0, 0)
+    new["settings"] |= old["settings"] | {"seed": 1, "weight_digests": {"base": "a"}}
+    results.write(out / "new.json", new)
     report()
     assert markdown(out, "runs.md")["tent"]["Seeds"] == "2"
 
@@ -416,7 +430,12 @@ def test_the_stream_plot_shows_each_shift_the_seeds_and_the_guard(camera, out):
         assert np.ptp(corners[corners[:, 0] == 150, 1]) == pytest.approx(2 * 2**0.5)
     spans = [p.get_extents().intervalx.tolist() for c in strip.collections for p in c.get_paths()]
     assert spans == [[125, 200], [200, 215]] * 2
-    assert [text.get_text() for text in strip.texts] == ["source", "adapted", "source", "Guarded"]
+    assert [text.get_text() for text in strip.texts] == [
+        "not adapted",
+        "adapted",
+        "not adapted",
+        "Guarded",
+    ]
 
 
 def test_the_timeline_tells_waiting_from_predicting(camera, out):

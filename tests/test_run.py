@@ -19,7 +19,7 @@ from timm.models.vision_transformer import VisionTransformer
 
 import data
 from trta_bench import cli, methods, models, paired, results, streams
-from trta_bench.models import deployed
+from trta_bench.models import checkpoints, deployed
 from trta_bench.run import demo, evaluate
 from trta_bench.settings import DATASETS, PROTOCOLS, Settings
 
@@ -85,6 +85,7 @@ def test_a_result_has_its_promised_keys_and_repeats_exactly(trta):
     assert np.sum(result["domains"][1]["agreement_grid"]["count"]) == 4
     settings = dict(result["settings"])
     assert all(settings.pop(key) for key in ("versions", "hardware", "weights", "weight_digests"))
+    assert settings.pop("digests") == {}
     again = evaluate.run(Settings.from_dict(settings | {"workers": 2}), predictions="out.csv")
     assert again["pmi"] == result["pmi"] and rows() == predictions
 
@@ -116,6 +117,18 @@ def test_every_method_that_the_runner_serves_can_be_guarded(trta, home, method):
     else:
         result = trta(*flags, dataset=("folder", home / "scenes"))
         assert result["updates"] == ("Served adapted" in trta.printed.out) == (method != "source")
+
+
+@pytest.mark.parametrize("flags", ["rotta --set update_every=4", "tent --guard", "lens"])
+@pytest.mark.parametrize("name", ["saved.pt", "saved.safetensors"])
+def test_a_saved_model_holds_weights_and_no_frame(trta, home, flags, name):
+    options = "--method", *flags.split(), "--delay", 0, "--batch-size", 56, "--save-model", name
+    trta(*options, dataset=("folder", home / "scenes"))
+    source, saved = torch.load(home / "test_resnet.pt"), checkpoints.read(name)
+    filters = {key: saved.pop(key) for key in [*saved] if key.startswith(deployed.FILTERS)}
+    assert {k: v.shape for k, v in saved.items()} == {k: v.shape for k, v in source.items()}
+    assert sum(tensor.numel() for tensor in filters.values()) < 3 * 32 * 32
+    assert all(t.untyped_storage().nbytes() == t.nbytes for t in saved.values())
 
 
 def test_the_flags_offer_every_data_set_and_protocol():

@@ -4,7 +4,6 @@ import csv
 import hashlib
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -24,7 +23,7 @@ import trees
 import tent
 from trta_bench import cli, data, values
 from trta_bench.run import evaluate
-from trta_bench.sweep import jobs, preset, runs, slurm
+from trta_bench.sweep import inputs, jobs, preset, runs, slurm
 
 PRESET = """
 seeds = [0, 1]
@@ -185,7 +184,7 @@ def test_other_settings_are_run_again_and_overwrite_nothing(trta, mine, started,
 @pytest.mark.parametrize("dies", [False, True])
 def test_two_workers_share_a_folder(trta, mine, started, tmp_path, monkeypatch, dies):
     """The other worker is inside the first run until this one has done the last."""
-    plan = runs.expand(preset.load("mine.toml"), {})
+    plan = inputs.attach(runs.expand(preset.load("mine.toml"), {}))
     real, inside, last = jobs.attempt, Event(), Event()
 
     def attempt(cells, out):
@@ -296,11 +295,10 @@ def test_own_files_count_by_their_contents(trta, own, tmp_path):
     with open(moved / "code/mine.py", "a") as file:
         file.write("# edited\n")
     assert "3 runs, 1 done" in trta(line)[1]
-    rows = re.findall(r"\| Mine \(method=sha256:\w{8}:Mine\) ", trta("report out --no-plots")[1])
-    assert len(set(rows)) == 2
+    assert trta(f"{line} --dry-run")[1].count("\ncheck ") == 3
     with open(moved / "code/net.py", "a") as file:
         file.write("# edited\n")
-    assert "3 runs, 0 done" in trta(f"{line} --dry-run")[1]
+    assert trta(f"{line} --dry-run")[1].count("\nto do ") == 3
 
 
 @pytest.mark.parametrize(
@@ -322,7 +320,7 @@ def test_a_file_edited_during_a_sweep_is_not_filed_as_the_old_one(trta, own, mon
     line, code = own
     monkeypatch.setattr(evaluate, "run", lambda *_, **__: (code / "mine.py").write_text("# new"))
     status, text = trta(f"{line} --rows Tent Mine")
-    assert status == 1 and "mine.py:Mine has changed since the sweep began" in text
+    assert status == 1 and "mine.py changed after the sweep began" in text
 
 
 def test_equal_cells_share_one_run(trta, mine, started, tmp_path):

@@ -9,9 +9,9 @@ def of_text(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()
 
 
-def of_file(path: str | Path, algorithm: str = "sha256") -> str:
+def of_file(path: str | Path) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
+        return "md5:" + hashlib.file_digest(file, "md5").hexdigest()
 
 
 def of_weights(network: Any) -> str:
@@ -25,4 +25,4 @@ def of_weights(network: Any) -> str:
                 plain = value.dequantize() if value.is_quantized else value.detach().to_dense()
                 digest.update(f"{plain.dtype} {tuple(plain.shape)}".encode())
                 digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return "sha256:" + digest.hexdigest()

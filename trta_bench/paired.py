@@ -79,12 +79,6 @@ def has_scores(domain: Domain) -> bool:
     return "correct" in domain or "overlaps" in domain
 
 
-def check(domain: Domain) -> None:
-    """Raise ValueError if the domain has per-image scores, and they are damaged."""
-    if has_scores(domain):
-        unpack(domain)
-
-
 class Pair(NamedTuple):
     """Two methods' scores on the images that count, and the scenes of those."""
 
@@ -101,7 +95,9 @@ def gain(domains: Iterable[tuple[Domain, Domain]]) -> Gain | None:
     """
     pairs = []
     for ours, theirs in domains:
-        if not (has_scores(ours) and has_scores(theirs)) or ours["stream"] != theirs["stream"]:
+        if not (has_scores(ours) and has_scores(theirs)):
+            return None
+        if not ours["stream"] or ours["stream"] != theirs["stream"]:
             return None
         (scores, scored, scenes), (other, other_scored, _) = unpack(ours), unpack(theirs)
         if not np.array_equal(scored, other_scored):

@@ -8,7 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from .upgrade import upgraded
+from .values import essential
+
 FORMAT = 1
+CURRENT = ".current"  # in a sweep's folder: by preset, the digests of its inputs when last swept
 REQUIRED = ("settings", "accuracy", "images", "updates", "seconds", "latency_ms", "domains")
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*+"
 NOT_TEXT = re.compile(
@@ -47,7 +51,7 @@ def write(path: str | Path, result: dict[str, Any]) -> None:
 
 
 def read(path: str | Path) -> dict[str, Any]:
-    """A saved result. Raises ValueError, naming the file, for anything else."""
+    """A saved result, brought up to date. Raises ValueError, naming the file, for anything else."""
     try:
         result = json.loads(Path(path).read_bytes())
     except ValueError as error:
@@ -58,7 +62,22 @@ def read(path: str | Path) -> dict[str, Any]:
         raise ValueError(f"{path} has format {result['format']!r}; this trta reads {FORMAT}")
     if missing := [key for key in REQUIRED if key not in result]:
         raise ValueError(f"{path} is not a trta result: it lacks {', '.join(missing)}")
+    try:
+        result = upgraded(result)
+        if entry := result.get("sweep"):  # a flag that was added later had its default
+            entry["request"] = essential({}) | entry["request"]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
     return result
+
+
+def current_inputs(folder: Path) -> dict[str, dict[str, str]]:
+    path = folder / CURRENT
+    try:
+        found = json.loads(path.read_bytes()) if path.exists() else {}
+        return {preset: dict(inputs) for preset, inputs in found.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"{path} is damaged: delete it, and sweep again") from None
 
 
 def as_text(cell: str) -> str:

@@ -111,6 +111,10 @@ class Settings:
         return cls(**values)
 
 
+FILES = [setting.name for setting in fields(Settings) if setting.metadata.get("metavar") == "FILE"]
+FOLDERS = [setting.name for setting in fields(Settings) if setting.metadata.get("metavar") == "DIR"]
+
+
 def add_flags(parser: argparse.ArgumentParser, *only: str, **defaults: Any) -> None:
     """Add every setting, or `only` some. One that is not given stays out of the namespace.
 

@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 SPEC = re.compile(r"(.+\.py)(?::(\w*))?(\+\w*)?", re.I | re.S)
 OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # CUDA; the CPU
 OURS = Path(__file__).resolve().parent
-LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 SHIPPED = (  # our top-level files
     "tent", "eta", "sar", "come", "cema", "augr", "lpr_fim", "lens", "steady", "data",
     "trta_runner", "trta_guard",
 )  # fmt: skip
 LOADED: set[str] = set()
+EARLIER_MODULES: set[str] = set()  # as they were when the first of those files ran
+EARLIER_PATH: list[str] = []
 FOLDERS: list[Path] = []  # of those files, the one used last first
 
 
@@ -39,22 +41,24 @@ class Spec(NamedTuple):
         return self.path.read_bytes()
 
     def digest(self) -> str:
-        """Of this file alone: not of what it imports or reads."""
+        """Of this file alone. `code` lists what it imports."""
         return "sha256:" + hashlib.sha256(self.source()).hexdigest()
 
-    def imports(self) -> list[Path]:
-        """The user's modules that this file imports, directly or not. Found without running it."""
+    def code(self) -> list[Path]:
+        """This file, the user's modules that have run, and all that those may import later."""
         start = self.path.resolve()
-        roots = [start.parent, *map(Path, sys.path)]
-        roots = [root.resolve() for root in roots if root not in FOLDERS or root == start.parent]
-        found = [start]
+        found = [start, *sorted(set(users_modules().values()))]
+        roots = [start.parent, *(Path(entry).resolve() for entry in sys.path)]
         for file in found:
             found += sorted(set(filter(is_users, imported(file, roots))) - set(found))
-        return sorted(found[1:])
+        return found
 
     def module(self) -> Any:
         """Runs the file, once for each content."""
         path, source = self.path.resolve(), self.source()
+        if not EARLIER_MODULES:
+            EARLIER_MODULES.update(sys.modules)
+            EARLIER_PATH[:] = sys.path
         prefer(path.parent)
         return execute(path, source)
 
@@ -108,17 +112,37 @@ def prefer(folder: Path) -> None:
             sys.path.remove(str(other))
             sys.path.append(str(other))
     hidden = set()  # whole packages, by their top names
-    for name, module in list(sys.modules.items()):
-        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+    for name, file in users_modules().items():
         places = [file.relative_to(other) for other in others if file.is_relative_to(other)]
-        has_twin = any((folder / place).is_file() and folder / place != file for place in places)
-        if has_twin and is_users(file) and not name.startswith(("__main__", "trta_user_")):
+        if any((folder / place).is_file() and folder / place != file for place in places):
             hidden.add(name.partition(".")[0])
     for name in list(sys.modules):
         if name.partition(".")[0] in hidden:
             del sys.modules[name]
     if hidden:
         execute.cache_clear()
+
+
+def forget() -> None:
+    """As if no user's file had run, so that each is read afresh with what it imports."""
+    if EARLIER_MODULES:
+        for name in users_modules():
+            del sys.modules[name]
+        sys.path[:] = EARLIER_PATH
+    for notes in (EARLIER_MODULES, FOLDERS):
+        notes.clear()
+    execute.cache_clear()
+
+
+def users_modules() -> dict[str, Path]:
+    """The modules that users' files have imported, by name."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name not in EARLIER_MODULES and not name.startswith("trta_user_"):
+            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            if file.suffix == ".py" and is_users(file) and file.is_file():
+                found[name] = file.resolve()
+    return found
 
 
 def imported(file: Path, roots: list[Path]) -> Iterator[Path]:
@@ -144,8 +168,11 @@ def along(root: Path, parts: list[str]) -> list[Path]:
 
 def is_users(file: Path) -> bool:
     """Whether a module is neither a library's nor in this package."""
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return False
+    file = file.resolve()
     shipped = file.parent == OURS.parent and file.stem in SHIPPED
-    return not shipped and not any(file.is_relative_to(folder) for folder in [OURS, *LIBRARIES])
+    return not (shipped or file.is_relative_to(OURS) or file.is_relative_to(STANDARD_LIBRARY))
 
 
 @contextmanager

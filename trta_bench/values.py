@@ -8,12 +8,6 @@ from .settings import Settings
 Values = dict[str, Any]
 
 DEFAULTS = vars(Settings())
-RELEASED = (  # in the fingerprint of every saved sweep, so this list never changes
-    "method", "set", "base", "base_weights", "ref", "ref_weights", "ref_mode", "no_normalize",
-    "dataset", "data_root", "corruption", "severity", "order", "subset", "limit", "classes",
-    "source_images", "protocol", "delay", "fps", "batch_size", "adapt_batch", "lr", "ref_lr",
-    "seed", "device", "precision",
-)  # fmt: skip
 ADAPTING = (  # what an unadapted run ignores
     "set", "lr", "ref_lr", "ref", "ref_weights", "ref_mode", "delay", "adapt_batch", "guard",
     "timed",
@@ -21,9 +15,9 @@ ADAPTING = (  # what an unadapted run ignores
 
 
 def essential(flags: Values) -> Values:
-    """The settings that identify a run, flat. A later flag counts only away from its default."""
-    values = {key: flags.get(key, default) for key, default in DEFAULTS.items() if key != "workers"}
-    return flatten({k: v for k, v in values.items() if k in RELEASED or v != DEFAULTS[k]})
+    """The settings that identify a run, flat. One that `flags` lacks has its default."""
+    values = {key: flags.get(key, default) for key, default in DEFAULTS.items()}
+    return flatten(without(values, "workers"))
 
 
 def join(*names: str) -> str:

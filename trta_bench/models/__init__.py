@@ -145,7 +145,8 @@ def build_own(spec: userfiles.Spec) -> nn.Module:
         inspect.signature(function).bind()
     except TypeError as error:
         raise ValueError(f"{spec} must take no arguments: {error}") from None
-    with userfiles.blame():
+    with userfiles.blame(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # weights that it leaves random are always the same
         model = function()
     if not isinstance(model, nn.Module):
         raise ValueError(f"{spec} must return an nn.Module, not {type(model).__name__}")

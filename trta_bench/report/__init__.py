@@ -34,9 +34,12 @@ def main(args: argparse.Namespace) -> int:
             left_out(f"{path} is the log of a run that failed")
         elif path.suffix.lower() != ".json":
             left_out(f"{path} is not a .json result")
-    presets = summary.collect([path for path in files if path.suffix.lower() == ".json"], left_out)
+    saved = [path for path in files if path.suffix.lower() == ".json"]
+    presets = summary.collect(saved, left_out, results.current_inputs(folder))
     if not presets:
-        raise ValueError(f"{folder} holds no finished result of trta sweep or trta run --out")
+        raise ValueError(
+            f"{folder} holds no current, finished result of trta sweep or trta run --out"
+        )
 
     stems = dict(zip(presets, distinct([slug(name) for name in presets]), strict=True))
     shown = []

@@ -3,38 +3,43 @@
 import math
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import paired, results
-from ..values import ADAPTING, Values, describe, essential, without
+from .. import digests, paired, results
+from ..upgrade import UNKNOWN
+from ..values import ADAPTING, DEFAULTS, Values, describe, essential, without
 
 T = TypeVar("T")
 UNADAPTED = ""  # among the names of the rows to compare with
 MODEL = ("base", "base_weights", "no_normalize", "image_size")
-SERVING = (*ADAPTING, "method", "source_images", "fps", "batch_size", "precision", "compare")
+SERVING = (
+    *ADAPTING, "method", "source_images", "fps", "batch_size", "precision", "compare", "inputs",
+    "defaults",
+)  # fmt: skip
 
 # What a report reads. A list stands for any number of such items, and a key may end in "?".
 NUMBER = (int, float)
 SCORE = (int, float, type(None))
 DOMAIN = {
-    "name": str, "accuracy": SCORE, "images": int, "updates": int, "adapted": bool,
+    "name": str, "accuracy": SCORE, "images": int, "updates": int, "adapted": bool, "stream": str,
     "curve": {"images": [int]}, "timeline": {"predictions": [[NUMBER]], "updates": [[NUMBER]]},
-    "adapted_spans?": [[int]], "stream?": str, "correct?": str, "scored?": str, "scenes?": str,
+    "adapted_spans?": [[int]], "correct?": str, "overlaps?": str, "scored?": str, "scenes?": str,
 }  # fmt: skip
 SWEEP = {
     "preset": str, "title": str, "notes": [str], "metric": str, "row": str, "column": str,
     "position": [int], "request": {"method": str}, "changed": dict, "inferred": bool,
     "published": {"paper?": NUMBER, "paper_domains?": [NUMBER], "misprint?": str},
-    "against?": [str],
+    "against": [str], "inputs": dict,
 }  # fmt: skip
 RESULT = {
-    "complete": bool, "settings": {"method": str, "seed": int, "digests?": dict},
-    "accuracy": SCORE, "images": int, "updates": int, "seconds": NUMBER, "domains": [DOMAIN],
-    "adapt_seconds?": SCORE, "non_finite?": int, "sweep?": SWEEP,
+    "complete": bool, "metric": str, "accuracy": SCORE, "images": int, "updates": int,
+    "seconds": NUMBER, "adapt_seconds": SCORE, "non_finite": int, "timed": bool,
+    "settings": {"method": str, "seed": int, "digests": dict, "weight_digests": dict},
+    "domains": [DOMAIN], "sweep?": SWEEP,
 }  # fmt: skip
 
 
@@ -58,16 +63,18 @@ class Cell:
         return self.settings["method"] != "source"
 
     @property
+    def metric(self) -> str:
+        """Accuracy, error or mean IoU. The preset chooses between the first two."""
+        return "mean IoU" if self.results[0]["metric"] == "mean_iou" else self.entry["metric"]
+
+    @property
     def generated(self) -> bool:
-        """Whether we made the corruptions or the frames. Released mixed runs do not say so."""
-        shifted = set(self.settings.get("corruption") or []) - {"clean"}
-        ordered = self.settings.get("order") is not None
-        ours = self.settings.get("dataset") == "folder" and bool(shifted or ordered)
-        return ours or any("generated " in name for name in self.domains)
+        """Whether we made the corruptions or the frames."""
+        return any("generated " in name for name in self.domains)
 
     @property
     def timed(self) -> bool:
-        return all(result.get("timed", True) for result in self.results)
+        return all(result["timed"] for result in self.results)
 
     @property
     def partial(self) -> bool:
@@ -92,7 +99,7 @@ class Cell:
             return None, None
         mean = statistics.fmean(values)
         spread = statistics.stdev(values) if len(values) > 1 else None
-        return 100 - mean if self.entry["metric"] == "error" else mean, spread
+        return 100 - mean if self.metric == "error" else mean, spread
 
     def gain(self, domain: str | None = None) -> float | None:
         """Points of accuracy above the unadapted model."""
@@ -115,7 +122,7 @@ class Cell:
         own, others = self.score(domain)[0], other.score(domain)[0]
         if own is None or others is None:
             return None
-        return paired.Gain(others - own if self.entry["metric"] == "error" else own - others, None)
+        return paired.Gain(others - own if self.metric == "error" else own - others, None)
 
     def scored(self, domain: str | None = None) -> dict[tuple[int, str], Values]:
         """The domains behind a score, by seed and name. Across domains, not the first."""
@@ -123,6 +130,14 @@ class Cell:
         if domain is not None:
             return {key: part for key, part in every.items() if part["name"] == domain}
         return {key: part for key, part in every.items() if not part["adapted"]} or every
+
+    def comparable(self, other: "Cell") -> bool:
+        """Whether both started from the same weights and saw the same images."""
+        ours, theirs = self.scored(), other.scored()
+        streams = [{ours[key]["stream"], theirs[key]["stream"]} for key in ours.keys() & theirs]
+        if any(len(digests - {""}) > 1 for digests in streams):
+            return False
+        return not conflicts(self.results + other.results) and same_weights(self, other)
 
     def paper(self, domain: str | None = None) -> float | None:
         if domain is None:
@@ -140,7 +155,7 @@ class Cell:
 
     def adapt_seconds(self) -> float | None:
         """The time spent on updates in one run."""
-        seconds: list[Any] = [result.get("adapt_seconds") for result in self.results]
+        seconds: list[Any] = [result["adapt_seconds"] for result in self.results]
         return None if None in seconds else statistics.fmean(seconds)
 
     def update_milliseconds(self) -> float | None:
@@ -156,9 +171,15 @@ class Cell:
         return 100 * adapted / max(sum(part["images"] for part in every), 1)
 
 
-def collect(paths: Iterable[Path], warn: Callable[[str], None]) -> dict[str, list[Cell]]:
-    """The cells of each preset; "runs" holds those of `trta run`. Unusable files go to `warn`."""
+def collect(
+    paths: Iterable[Path], warn: Callable[[str], None], current: Values | None = None
+) -> dict[str, list[Cell]]:
+    """The cells of each preset; "runs" holds those of `trta run`. Unusable files go to `warn`.
+
+    `current` has each preset's inputs as they were last swept. Results of others are left out.
+    """
     found: dict[str, tuple[Path, Values]] = {}
+    stale: dict[str, list[str]] = defaultdict(list)  # by preset: what has changed, for each result
     for path in paths:
         try:
             result = read(path)
@@ -166,13 +187,20 @@ def collect(paths: Iterable[Path], warn: Callable[[str], None]) -> dict[str, lis
             warn(str(error))
             continue
         entry = result["sweep"]
+        now = (current or {}).get(entry["preset"], {})
+        if changed := [name for name, was in entry["inputs"].items() if now.get(name, was) != was]:
+            stale[entry["preset"]].append(changed[0])
+            continue
         place = [entry[key] for key in ("preset", "row", "column")]
-        key = repr([place, experiment(result), result["settings"]["seed"]])
+        key = repr([place, experiment(result), versions(result), result["settings"]["seed"]])
         if key in found:
             older, newer = sorted([found[key], (path, result)], key=lambda p: p[0].stat().st_mtime)
             warn(f"{older[0]} has the settings and seed of the newer {newer[0].name}")
             path, result = newer
         found[key] = path, result
+    for name, causes in stale.items():
+        count = f"{len(causes)} older result{'s' * (len(causes) > 1)}"
+        warn(f"{count} of {name}, from before a change to {', '.join(sorted(set(causes)))}")
     presets = group((result for _, result in found.values()), lambda r: r["sweep"]["preset"])
     tables = {}
     for name in sorted(presets):  # an edited preset may have left results in both metrics
@@ -189,18 +217,18 @@ def read(path: Path) -> Values:
         raise ValueError(f"{path} is from a run that has not finished")
     try:
         for domain in result["domains"]:
-            if "correct" in domain:
-                paired.gain([(domain, domain)])
+            if paired.has_scores(domain):
+                paired.unpack(domain)
             if any(len(span) != 2 for span in domain.get("adapted_spans", [])):
                 raise ValueError("a span needs a first image and an end")
-    except (KeyError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     flags = result["settings"]
-    edits = {f"{role}.file": digest for role, digest in flags.get("digests", {}).items()}
+    edits = {f"{role}.file": digest for role, digest in flags["digests"].items()}
     plain = {
         "preset": "runs", "title": "", "notes": [], "metric": "accuracy", "row": flags["method"],
         "column": "", "position": [], "request": essential(flags) | edits, "changed": {},
-        "inferred": False, "published": {},
+        "inferred": False, "published": {}, "against": [], "inputs": {},
     }  # fmt: skip
     return {"sweep": plain} | result
 
@@ -220,17 +248,46 @@ def require_shape(value: Any, shape: Any, where: str) -> None:
 
 
 def experiment(result: Values) -> Values:
-    return dict(sorted(without(result["sweep"]["request"], "seed", "device", "workers").items()))
+    asked = without(result["sweep"]["request"], "seed", "device")
+    asked |= {"defaults": result["release"]} if result.get("outdated") else {}
+    return dict(sorted(asked.items()))
+
+
+def versions(result: Values) -> dict[str, str]:
+    """The digests of what a run read, by name."""
+    flags, found = result["settings"], dict(result["sweep"]["inputs"])
+    for role, digest in flags["weight_digests"].items():
+        found[repr([flags.get(key) for key in (role, f"{role}_weights", "image_size")])] = digest
+    return found
+
+
+def conflicts(found: list[Values]) -> list[str]:
+    """The names of the inputs that were not the same for all these results."""
+    seen = {pair for result in found for pair in versions(result).items()}
+    return sorted(name for name, count in Counter(name for name, _ in seen).items() if count > 1)
+
+
+def same_weights(*cells: Cell) -> bool:
+    """By their digests or, where a result has none, by their names."""
+    digests = {cell.results[0]["settings"]["weight_digests"].get("base") for cell in cells}
+    names = {(base(cell), cell.settings["base_weights"]) for cell in cells}
+    return len(names if digests & {None, UNKNOWN} else digests) == 1
 
 
 def arrange(found: list[Values]) -> list[Cell]:
     """Runs that share a row's name but not its settings get a row each, named by the difference."""
+    changed = conflicts(found)
+
+    def settings(result: Values) -> Values:
+        seen = [digest for name, digest in sorted(versions(result).items()) if name in changed]
+        return experiment(result) | ({"inputs": digests.of_text(repr(seen))[:8]} if seen else {})
+
     found.sort(key=lambda result: result["settings"]["seed"])
-    seeds = group(found, lambda r: repr([r["sweep"]["row"], r["sweep"]["column"], experiment(r)]))
+    seeds = group(found, lambda r: repr([r["sweep"]["row"], r["sweep"]["column"], settings(r)]))
     cells = [
-        Cell(runs[0]["sweep"]["row"], runs[0]["sweep"]["column"], runs[0]["sweep"], shared, runs)
+        Cell(first["sweep"]["row"], first["sweep"]["column"], first["sweep"], settings(first), runs)
         for runs in seeds.values()
-        for shared in [experiment(runs[0])]
+        for first in runs[:1]
     ]
     plain = [cell for cell in cells if not cell.entry["position"]]
     streams = [key for key in differing(plain) if not among(key, *SERVING, *MODEL)]
@@ -239,27 +296,39 @@ def arrange(found: list[Values]) -> list[Cell]:
     for row in group(cells, lambda cell: cell.row).values():
         keys = [key for same in group(row, lambda c: c.column).values() for key in differing(same)]
         for cell in row:
-            cell.row += f" ({suffix})" if (suffix := label(cell, keys)) else ""
+            cell.row += f" ({suffix})" if (suffix := label(cell, [*keys, "defaults"])) else ""
 
-    sources = {task(cell): cell for cell in cells if not cell.adapts}
-    names = dict.fromkeys(name for cell in cells for name in cell.entry.get("against", []))
+    link(cells)
+    return sorted(cells, key=lambda c: (c.entry["position"], c.adapts, c.row, c.column))
+
+
+def link(cells: list[Cell]) -> None:
+    """Give each adapting cell its unadapted model, and its rivals from the preset's `against`."""
+    sources = group((cell for cell in cells if not cell.adapts), task)
+    names = dict.fromkeys(name for cell in cells for name in cell.entry["against"])
     for same in group(cells, lambda cell: repr([cell.column, task(cell, *MODEL)])).values():
         rows = group(same, lambda cell: cell.entry["row"])
-        for cell in same:
-            cell.source = sources.get(task(cell)) if cell.adapts else None
-            cell.rivals = {  # of a row that ran with several settings, the most alike
-                name: min(rows[name], key=lambda other: len(differing([other, cell])))
-                for name in names
-                if cell.adapts and name in rows and name != cell.entry["row"]
-            }
-    return sorted(cells, key=lambda c: (c.entry["position"], c.adapts, c.row, c.column))
+        for cell in filter(lambda cell: cell.adapts, same):
+            cell.source = most_alike(cell, sources.get(task(cell), []))
+            for name in names:
+                rival = most_alike(cell, rows.get(name, []))
+                if rival and name != cell.entry["row"]:
+                    cell.rivals[name] = rival
+
+
+def most_alike(cell: Cell, others: list[Cell]) -> Cell | None:
+    fit = [other for other in others if cell.comparable(other)]
+    return min(fit, key=lambda other: len(differing([other, cell])), default=None)
 
 
 def task(cell: Cell, *ignored: str) -> str:
     """The stream and the model. A flag that we know nothing of is taken to change them."""
-    base = cell.settings.get("base") or cell.results[0]["settings"].get("base")
-    values = cell.settings | {"base": base}
+    values = cell.settings | {"base": base(cell)}
     return repr({k: v for k, v in values.items() if not among(k, *SERVING, *ignored)})
+
+
+def base(cell: Cell) -> str | None:
+    return cell.settings["base"] or cell.results[0]["settings"].get("base")
 
 
 def among(key: str, *flags: str) -> bool:
@@ -273,7 +342,14 @@ def differing(cells: list[Cell]) -> list[str]:
 
 def label(cell: Cell, keys: Iterable[str]) -> str:
     values = {key: cell.settings[key] for key in keys if cell.settings.get(key) not in (None, [])}
-    return re.sub(r"((?:md5|sha256):\w{8})\w+", r"\1", describe(values))
+    switched_off = [key for key in DEFAULTS if values.get(key) is False]
+    return re.sub(r"((?:md5|sha256):\w{8})\w+", r"\1", describe(without(values, *switched_off)))
+
+
+def metric(cells: list[Cell]) -> str:
+    """What these cells' scores are, as a title begins."""
+    text = " or ".join(sorted({cell.metric for cell in cells}))
+    return text[0].upper() + text[1:]
 
 
 def heading(name: str, cells: list[Cell]) -> str:

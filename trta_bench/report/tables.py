@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..results import as_text
 from ..values import describe, join
-from .summary import UNADAPTED, Cell, by_column, caption, group, heading
+from .summary import UNADAPTED, Cell, by_column, caption, group, heading, metric
 
 BELOW, INFERRED, MISPRINT = "†", "‡", "§"
 LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -26,12 +26,12 @@ class Table:
 
 def build(cells: list[Cell]) -> list[Table]:
     """An overview if there are several columns, then each column domain by domain."""
-    metric, columns = f"{cells[0].entry['metric'].capitalize()} (%)", by_column(cells)
-    rivals = compared_with(cells)
-    tables = [Table(metric, overview(cells, rivals))] if len(columns) > 1 else []
+    columns, rivals = by_column(cells), compared_with(cells)
+    tables = [Table(f"{metric(cells)} (%)", overview(cells, rivals))] if len(columns) > 1 else []
     for column in columns.values():
         domains = list(dict.fromkeys(domain for cell in column for domain in cell.domains))
-        tables.append(Table(caption(metric, column), detail(column, domains, rivals)))
+        title = caption(f"{metric(column)} (%)", column)
+        tables.append(Table(title, detail(column, domains, rivals)))
         for rival in rivals if len(domains) > 1 else []:
             lines = [[c.row, *(gain(c, rival, d) for d in [*domains, None])] for c in column]
             if lines := [line for line in lines if any(line[1:])]:
@@ -140,13 +140,16 @@ def notes(cells: list[Cell]) -> list[str]:
         lines.append("Scores are the mean ± the sample standard deviation over seeds.")
     if any(cell.source or cell.rivals for cell in cells):
         lines.append(
-            "Gain is points of accuracy above the unadapted model, and Over above the row named;"
+            "Gain is points above the unadapted model, and Over above the row named;"
             " ± is its paired standard error, where both runs have scores for the same images."
         )
+    segmented = [name for name, same in by_column(cells).items() if same[0].metric == "mean IoU"]
+    if 0 < len(segmented) < len(by_column(cells)):
+        lines.append(f"Scored by mean IoU: {'; '.join(segmented)}.")
     if any(cell.generated for cell in cells):
         lines.append("Generated corruptions and frames are our own, not a benchmark's files.")
     for cell in cells:
-        if count := sum(result.get("non_finite", 0) for result in cell.results):
+        if count := sum(result["non_finite"] for result in cell.results):
             lines.append(
                 f"{join(cell.row, cell.column)}: {count} non-finite predictions, all wrong."
             )
@@ -162,6 +165,8 @@ def notes(cells: list[Cell]) -> list[str]:
     changes = [change for cell in cells for change in cell.entry["changed"].items()]
     if changed := dict.fromkeys(f"no {k}" if v is None else describe({k: v}) for k, v in changes):
         lines.append(f"Runs with a changed setting get no published figure: {', '.join(changed)}.")
+    if any("defaults" in cell.settings for cell in cells):
+        lines.append("defaults=0.1.0: from that version. The same flags may run another rule now.")
     if any(cell.partial for cell in cells):
         lines.append("Runs on a copy of the data set that is not whole get no published figure.")
     if any(cell.settings.get("protocol") == "cross-domain" for cell in cells):
@@ -222,7 +227,7 @@ def spreadsheet(cells: list[Cell]) -> str:
         for domain in [None, *cell.domains]:
             above, each = cell.gain(domain), None if domain else cell.update_milliseconds()
             line = [
-                *map(as_text, (cell.row, cell.column, domain or "", cell.entry["metric"])),
+                *map(as_text, (cell.row, cell.column, domain or "", cell.metric)),
                 len(cell.results),
                 *numbers(*cell.score(domain), cell.paper(domain), excess(cell, domain)),
                 "" if above is None else int(above < 0),

@@ -49,6 +49,10 @@ def unadapted(base: nn.Module, gathered: int | None) -> list[Contender]:
 
 def fit_classes(model: nn.Module, name: str, role: str, dataset: data.Dataset) -> None:
     """In place: one logit for each of the data set's classes."""
+    if deployed.output(model).maps and dataset.labelled and not dataset.masks:
+        raise ValueError(f"{name} is a segmenter: give a --data-root that holds images/ and masks/")
+    if dataset.masks and not deployed.output(model).maps:
+        raise ValueError(f"the data has masks, so {name} must return logits of shape (B, C, H, W)")
     if dataset.keep_logits and deployed.output(model).classes == 1000:
         deployed.keep_classes(model, dataset.keep_logits)
     classes = deployed.output(model).classes

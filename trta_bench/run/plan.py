@@ -67,23 +67,25 @@ class Plan:
             method = self.method.build(
                 base, reference, lr=self.lr, ref_lr=self.ref_lr, source=source, clean=clean
             )
-            if deployed.output(base).maps:
-                self.require_maps(method)
             if self.precision == "bf16" and not (entry.baseline or entry.own):  # may write weights
                 deployed.store_frozen_in_bfloat16(method)
                 if reference and self.method.ref_mode == "adapt" and self.device.type == "cpu":
                     deployed.unfuse_attention(reference)
-            return Guard(method) if self.guard else method
+            if self.guard:
+                method = Guard(method)
         except (AssertionError, ValueError) as error:  # the official interfaces assert
             flag = " (on the command line, --source-images DIR)" if "clean=" in str(error) else ""
             raise ValueError(f"{error}{flag}") from None
+        if deployed.output(base).maps:
+            self.require_maps(method)
+        return method
 
     def require_maps(self, method: Any) -> None:
         """By trying a copy, so that it holds for a user's method too."""
         try:
             with userfiles.blame():
                 deepcopy(method)(self.random_images())
-        except (ValueError, RuntimeError, IndexError) as error:
+        except (ValueError, RuntimeError, IndexError, AssertionError) as error:
             if userfiles.OUT_OF_MEMORY.search(str(error)):
                 raise
             cause = str(error).splitlines()[0].partition(". ")[0]

@@ -5,7 +5,7 @@ rates, and loads nothing. `experiment` adds the images, and builds all that a ru
 """
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
@@ -22,7 +22,7 @@ from .experiment import ALONE, Contender, Experiment, fit_classes, reserve_image
 from .export import Export
 from .plan import Plan
 from .score import Schedule
-from .stream import Stream, labelled_like, sample
+from .stream import Stream, labelled_like
 
 CLEAN_IMAGES = 64  # of --source-images, for Steady and the guard
 GUARD_BATCH = 64  # frames that the guard gathers for an update
@@ -67,18 +67,6 @@ def networks(settings: Settings, choice: methods.Choice | None = None) -> dict[s
     if (choice or method(settings)).needs_reference:
         found["ref"] = models.find(settings.ref, settings.ref_weights)
     return found
-
-
-def inputs(settings: Settings) -> dict[str, Path]:
-    """The files and folders that a run reads, by the flags that name them."""
-    choice = method(settings)
-    paths: dict[str, Any] = {"method": choice.own and choice.own.path}
-    for role, network in networks(settings, choice).items():
-        paths |= {role: network.own and network.own.path, f"{role}_weights": network.weights}
-    paths |= {flag: getattr(settings, flag) for flag in ("data_root", "subset", "classes")}
-    if choice.needs_source or choice.takes_clean or is_guarded(settings):
-        paths["source_images"] = settings.source_images
-    return {flag: Path(path).expanduser() for flag, path in paths.items() if path}
 
 
 # The values
@@ -176,9 +164,9 @@ def image_size(settings: Settings, found: dict[str, models.Network]) -> Size:
 # The images
 
 
-def test_stream(settings: Settings, size: Size, cache: Cache) -> Stream:
+def test_stream(settings: Settings, size: Size, outputs: int | None, cache: Cache) -> Stream:
     found, segments = streams.build(
-        partial(dataset, settings, size, cache),
+        partial(dataset, settings, size, outputs, cache),
         settings.protocol,
         severity=settings.severity,
         seed=settings.seed,
@@ -196,28 +184,63 @@ def test_stream(settings: Settings, size: Size, cache: Cache) -> Stream:
         fewest = min(map(len, segments))
         if first >= fewest:
             raise ValueError(f"--adapt-first {first} leaves none of {fewest} images to score")
-    workers = settings.workers or 0
-    return Stream(found, segments, batch_size(settings), settings.device, workers, first)
+    return Stream(
+        found,
+        segments,
+        batch_size(settings),
+        settings.device,
+        workers=settings.workers or 0,
+        adapt_first=first,
+        recorded=settings.protocol == "recorded",
+    )
 
 
-def dataset(settings: Settings, size: Size, cache: Cache, severity: int) -> data.Dataset:
-    kind, names, order = settings.dataset, settings.corruption, settings.order
+def dataset(
+    settings: Settings, size: Size, outputs: int | None, cache: Cache, severity: int
+) -> data.Dataset:
+    kind = settings.dataset
     if kind == "demo":
         return demo_dataset(settings, size, severity)
-    if not settings.data_root:
-        raise ValueError(f"--dataset {kind} needs --data-root DIR")
-    if settings.protocol == "cross-domain" and len(names) == 1:  # adapt on it, evaluate the rest
-        others = [name for name in data.corruption_names(kind, order) if name != names[0]]
-        names, order = names + others, None
-    load = partial(
-        data.load, kind, settings.data_root, subset=settings.subset, classes=settings.classes
-    )
+    names, order = domains(settings)
+    options: Any = {"subset": settings.subset, "classes": settings.classes, "size": size}
+    root = data_root(settings)
     if kind != "folder":
-        return load(size=size, corruptions=names, severity=severity, order=order)
+        return data.load(kind, root, corruptions=names, severity=severity, order=order, **options)
+    found = data.load(kind, root, outputs=outputs, **options)
     if not names and order is None:
-        return load(size=size)
+        return found
     names = data.corruption_names(kind, order, names)
-    return corruptions.generate(load(size=size), names, severity, settings.seed, cache)
+    return corruptions.generate(found, names, severity, settings.seed, cache)
+
+
+def domains(settings: Settings) -> tuple[list[str], int | None]:
+    """The corruptions that were chosen, and which of LPR's orders sorts them."""
+    names, order = settings.corruption, settings.order
+    if settings.protocol == "cross-domain" and len(names) == 1:  # adapt on it, evaluate the rest
+        every = data.corruption_names(settings.dataset, order)
+        return names + [name for name in every if name != names[0]], None
+    return names, order
+
+
+def data_root(settings: Settings) -> Path:
+    if not settings.data_root:
+        raise ValueError(f"--dataset {settings.dataset} needs --data-root DIR")
+    return data.find_root(settings.dataset, settings.data_root)
+
+
+def image_paths(settings: Settings) -> list[Path]:
+    """The folders and CIFAR files that a run reads. The run itself reports one that is missing."""
+    paths: list[Path] = []
+    with suppress(ValueError):
+        if settings.dataset != "demo":
+            names, order = ([], None) if settings.dataset == "folder" else domains(settings)
+            for severity in range(1, 6) if settings.protocol == "gradual" else [settings.severity]:
+                paths += data.paths(settings.dataset, data_root(settings), names, severity, order)
+    if settings.source_images and settings.method != "source":
+        choice = None if userfiles.split(settings.method) else method(settings)  # runs no file
+        if not choice or choice.needs_source or choice.takes_clean or settings.guard:
+            paths.append(source_folder(settings.source_images))
+    return paths
 
 
 def demo_dataset(settings: Settings, size: Size, severity: int) -> data.Dataset:
@@ -236,7 +259,9 @@ def generates_corruptions(settings: Settings) -> bool:
     return settings.dataset == "folder" and bool(corrupted)
 
 
-def source_stream(settings: Settings, planned: Plan, test: Stream) -> Stream | None:
+def source_stream(
+    settings: Settings, planned: Plan, test: Stream, outputs: int | None
+) -> Stream | None:
     if not planned.method.needs_source:
         return None
     if not settings.source_images:
@@ -244,7 +269,10 @@ def source_stream(settings: Settings, planned: Plan, test: Stream) -> Stream | N
             f"{settings.method} needs clean images like those the model was trained on:"
             " give --source-images DIR, with a folder for each class"
         )
-    found = data.load("folder", settings.source_images, classes=settings.classes, size=planned.size)
+    folder = source_folder(settings.source_images)
+    found = data.load(
+        "folder", folder, classes=settings.classes, size=planned.size, outputs=outputs
+    )
     limit = planned.method.entry.fisher_images
     size = 64 if limit else test.batch_size  # the Fisher estimate's scale depends on it
     return labelled_like(found, test, size, settings.seed, limit)
@@ -253,8 +281,15 @@ def source_stream(settings: Settings, planned: Plan, test: Stream) -> Stream | N
 def clean_images(settings: Settings, planned: Plan) -> Tensor | None:
     if not (settings.source_images and (planned.method.takes_clean or planned.guard)):
         return None
-    found = data.load("folder", settings.source_images, size=planned.size)
-    return sample(found, CLEAN_IMAGES, settings.seed)
+    folder = source_folder(settings.source_images)
+    return data.sample(folder, planned.size, CLEAN_IMAGES, settings.seed)
+
+
+def source_folder(name: str) -> Path:
+    folder = Path(name).expanduser().resolve()
+    if not (folder.is_dir() and any(data.walk(folder))):
+        raise ValueError(f"{folder} is not a folder with images: check --source-images")
+    return folder
 
 
 # The objects
@@ -271,16 +306,22 @@ def experiment(settings: Settings, stack: ExitStack, exports: bool = False) -> E
     specs = {"method": planned.method.own} | {role: n.own for role, n in planned.networks.items()}
     code = {flag: spec.digest() for flag, spec in specs.items() if spec}
 
-    stream = test_stream(settings, planned.size, cache)
-    source, clean = source_stream(settings, planned, stream), clean_images(settings, planned)
+    # A user's folder is read with the model's class count. Other data is checked before a download.
+    loaded, outputs = {}, None
+    if settings.dataset == "folder":
+        data_root(settings)
+        loaded["base"] = planned.load()
+        outputs = models.output(loaded["base"]).classes
+    stream = test_stream(settings, planned.size, outputs, cache)
+    source = source_stream(settings, planned, stream, outputs)
+    clean = clean_images(settings, planned)
     height, width = planned.shape
     generates = generates_corruptions(settings) and reserve_images(stream, height * width, cache)
 
-    settings, planned, loaded = load_networks(settings, planned)
+    settings, planned = load_networks(settings, planned, loaded)
     for role, model in loaded.items():
         fit_classes(model, planned.networks[role].name, role, stream.dataset)
-    digests = {"weight_digests": {role: model.trta_digest for role, model in loaded.items()}}
-    digests |= {"digests": code} if code else {}
+    weights = {role: model.trta_digest for role, model in loaded.items()}
     base, reference = loaded["base"], loaded.get("ref")
 
     rivals = []
@@ -298,7 +339,7 @@ def experiment(settings: Settings, stack: ExitStack, exports: bool = False) -> E
     if reuses:
         remember_logits(reference, planned.shape, cache)
     return Experiment(
-        record=record(settings, planned) | digests,
+        record=record(settings, planned) | {"digests": code, "weight_digests": weights},
         stream=stream,
         contender=Contender(settings.method, built, timing, learns),
         rivals=rivals,
@@ -309,10 +350,13 @@ def experiment(settings: Settings, stack: ExitStack, exports: bool = False) -> E
     )
 
 
-def load_networks(settings: Settings, planned: Plan) -> tuple[Settings, Plan, dict[str, Any]]:
-    """The demo alone may use stand-ins, and the settings and plan that come back then name them."""
-    loaded = {}
+def load_networks(
+    settings: Settings, planned: Plan, loaded: dict[str, Any]
+) -> tuple[Settings, Plan]:
+    """Add those that `loaded` lacks. The demo alone may use stand-ins, which the result names."""
     for role, wanted in planned.networks.items():
+        if role in loaded:
+            continue
         try:
             loaded[role] = planned.load(role)
         except models.Unavailable:
@@ -325,7 +369,7 @@ def load_networks(settings: Settings, planned: Plan) -> tuple[Settings, Plan, di
             used = planned.networks[role].described
             note = f"Cannot fetch {wanted.described}; the demo uses {used} as a stand-in."
             print(note, file=sys.stderr)
-    return settings, planned, loaded
+    return settings, planned
 
 
 def may_reuse_logits(settings: Settings, planned: Plan, timing: Schedule) -> bool:

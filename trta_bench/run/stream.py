@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import data
+from .. import data, paired
 from .score import Part
 
 
@@ -22,6 +22,7 @@ class Stream:
     device: str
     workers: int = 0
     adapt_first: int | None = None
+    recorded: bool = False  # neighbouring images are frames of one recording
 
     def __len__(self) -> int:
         return sum(map(self.count, self.pieces()))
@@ -48,7 +49,8 @@ class Stream:
         with closing(self.batches()) as batches:
             pieces, parts = (islice(batches, self.count(p)) for p in self.pieces()), []
             for segment, lead_in, rest in zip(self.segments, pieces, pieces, strict=True):
-                part = Part(segment.name, rest, segment.reset, segment.adapt, None, segment.scenes)
+                scenes = paired.blocks(np.arange(len(segment))) if self.recorded else segment.scenes
+                part = Part(segment.name, rest, segment.reset, segment.adapt, None, scenes)
                 frozen = replace(part, adapt=False, lead_in=lead_in)
                 parts.append(part if self.adapt_first is None else frozen)
             yield parts
@@ -74,11 +76,3 @@ def labelled_like(
         domain.labels = np.array([label.get(name, -1) for name in dataset.classes])[domain.labels]
         segment = cut(segment, domain.labels[segment.index] >= 0)
     return Stream(dataset, [cut(segment, slice(limit))], batch_size, test.device)
-
-
-def sample(dataset: data.Dataset, count: int, seed: int) -> Tensor:
-    """Images drawn from all over a data set's only domain, as one batch."""
-    (domain,) = dataset.domains
-    index = np.random.default_rng(seed).permutation(len(domain))[:count]
-    (batch,) = data.stream(dataset, [data.Segment("clean", np.zeros_like(index), index)], count)
-    return batch.images

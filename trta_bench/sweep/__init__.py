@@ -5,12 +5,13 @@ import shlex
 import sys
 from pathlib import Path
 
-from .. import results
+from .. import digests, userfiles
 from ..settings import Settings, add_flags, assignment, given_flags, option
 from ..values import DEFAULTS, without
 from . import preset, slurm
-from .jobs import failure_log, fingerprint, prepare, run_here, run_on_slurm, save
-from .runs import Run, digest, expand
+from .jobs import check, failure_log, run_here, run_on_slurm, with_image_list
+from .runs import Run, expand
+from .saved import Saved, note_current
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,26 +42,36 @@ def main(args: argparse.Namespace) -> int:
     if not args.preset or not (args.out or args.dry_run):
         raise ValueError("give a preset and a folder: trta sweep PRESET --out DIR (see --list)")
     chosen = preset.load(args.preset)
+    userfiles.forget()
     runs = expand(chosen, given_flags(args), args.rows, args.columns, args.seeds)
     out = args.out and args.out.expanduser().resolve()
-    job_name = f"trta-{digest(f'{out} {chosen.name}')[:8]}"
+    job_name = f"trta-{digests.of_text(f'{out} {chosen.name}')[:8]}"
     if args.slurm is not None and not args.dry_run:
         slurm.require_idle(job_name)
-    done = {fingerprint(path): path for path in out.glob("*.json")} if out else {}
+    saved = Saved(out)
+    if args.dry_run:
+        list_runs(chosen.name, runs, saved)
+        return 0
+
+    from . import inputs  # slow to import
+
+    released = [run for run in runs if saved.released(run)]
+    runs = [run for run in runs if not saved.released(run)]
+    check(runs, run_files=False)
+    runs = released + inputs.attach(runs)
     twins: dict[str, list[Run]] = {}  # cells with equal settings share one run
     for run in runs:
         twins.setdefault(run.key, []).append(run)
-    pending = [cells for key, cells in twins.items() if key not in done]
+    pending = [cells for cells in twins.values() if not saved.find(cells[0])]
     print(f"{chosen.name}: {len(twins)} runs, {len(twins) - len(pending)} done", flush=True)
-    if args.dry_run:
-        for run in runs:
-            print(f"{'done' if run.key in done else 'to do':7}{run.label}: {flags(run.settings)}")
-        return 0
+    check([run for run, *_ in pending], run_files=True)
+    pending = with_image_list(pending)
 
-    pending = prepare(pending)
     out.mkdir(parents=True, exist_ok=True)
-    for key in twins.keys() & done.keys():
-        save(results.read(done[key]), twins[key], out)
+    note_current(runs, out)
+    for run in filter(saved.find, runs):
+        if outdated := saved.reuse(run, out):
+            print(f"{run.label} had 0.1.0's defaults. For today's, move {outdated} away")
     for run in runs:
         failure_log(run, out).unlink(missing_ok=True)
     failed = 0
@@ -75,6 +86,23 @@ def main(args: argparse.Namespace) -> int:
         print(f"{failed} of {len(twins)} runs failed; the same command tries those again")
     print(f"For tables and plots: trta report {shlex.quote(str(args.out))}")
     return int(failed > 0)
+
+
+def list_runs(name: str, runs: list[Run], saved: Saved) -> None:
+    """Runs no user's file, and so can only say "check" of a result that depends on one."""
+    from . import inputs  # slow to import
+
+    states = ["done" if saved.released(run) else "to do" for run in runs]
+    tried = [n for n, run in enumerate(runs) if saved.has_settings_of(run)]
+    plain = [n for n in tried if not preset.python_files(vars(runs[n].settings))]
+    for n in set(tried) - set(plain):
+        states[n] = "check"
+    for n, run in zip(plain, inputs.attach([runs[n] for n in plain]), strict=True):
+        states[n] = "done" if saved.find(run) else "to do"
+    done = {run.key for run, state in zip(runs, states, strict=True) if state == "done"}
+    print(f"{name}: {len({run.key for run in runs})} runs, {len(done)} done")
+    for run, state in zip(runs, states, strict=True):
+        print(f"{state:7}{run.label}: {flags(run.settings)}")
 
 
 def flags(settings: Settings) -> str:

@@ -3,16 +3,17 @@
 import gc
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from .. import results
+from ..settings import FOLDERS
 from ..values import Values
 from . import runs, slurm
-from .preset import FOLDERS, ROBUSTBENCH, python_files
-from .runs import Run
+from .preset import ROBUSTBENCH, python_files
+from .runs import Run, needs_weights
+from .saved import holds
 
 Outcomes = Iterator[tuple[Run, str | None]]  # each run as it ends, and what went wrong
 ROBUSTBENCH_URL = (
@@ -21,27 +22,19 @@ ROBUSTBENCH_URL = (
 )
 
 
-def fingerprint(path: Path) -> str | None:
-    """Of the settings that a sweep asked for, if the file holds their complete result."""
-    with suppress(ValueError, OSError, KeyError, TypeError):  # `trta report` names such files
-        result = results.read(path)
-        if result["complete"] is True:
-            return runs.fingerprint(result["sweep"]["request"])
-    return None
-
-
-def prepare(pending: list[list[Run]]) -> list[list[Run]]:
-    """Find now what would stop a run hours from now, and fetch RobustBench's list if needed."""
+def check(runs: list[Run], run_files: bool) -> None:
+    """Find now what would stop a run hours from now. To check a user's file is to run it."""
     from ..run import resolve
 
-    for run, *_ in pending:
+    for run in runs:
         settings, flags, lacks = run.settings, vars(run.settings), None
-        for spec in python_files(flags).values():
+        specs = python_files(flags)
+        for spec in specs.values() if run_files else ():
             spec.load()
-            runs.validate(flags)
-        if resolve.method(settings).needs_source and not settings.source_images:
+        known = run_files or "method" not in specs
+        if known and resolve.method(settings).needs_source and not settings.source_images:
             lacks = "--source-images"
-        if runs.needs_weights(flags) and not settings.base_weights:
+        if needs_weights(flags) and not settings.base_weights:
             lacks = "--base-weights"
         if settings.dataset != "demo" and not settings.data_root:
             raise ValueError(f"give --data-root, the folder that holds {settings.dataset}")
@@ -50,6 +43,10 @@ def prepare(pending: list[list[Run]]) -> list[list[Run]]:
         for folder in filter(None, map(flags.get, FOLDERS)):
             if not Path(folder).is_dir():
                 raise ValueError(f"{folder} is not a folder")
+
+
+def with_image_list(pending: list[list[Run]]) -> list[list[Run]]:
+    """With RobustBench's list fetched, for the runs that name it."""
     if all(run.settings.subset != ROBUSTBENCH for run, *_ in pending):
         return pending
     subset = robustbench_list()
@@ -85,7 +82,7 @@ def run_here(pending: list[list[Run]], out: Path) -> Outcomes:
         run, place = cells[0], f"[{number}/{len(pending)}] {cells[0].label}"
         try:
             with FileLock(out / ".locks" / f"{run.file}.lock").acquire(blocking=waits):
-                if fingerprint(out / run.file) != run.key and not failure(run, out):
+                if not holds(out / run.file, run) and not failure(run, out):
                     print(place, flush=True)
                     attempt(cells, out)
                     gc.collect()  # models refer to themselves, and would outlive their run
@@ -101,7 +98,7 @@ def run_on_slurm(pending: list[list[Run]], out: Path, name: str, options: Values
     for number, (index, log) in enumerate(slurm.run(calls, name, out / "slurm", options), 1):
         run = pending[index][0]
         print(f"[{number}/{len(pending)}] {run.label}", flush=True)
-        lost = None if fingerprint(out / run.file) else f"its job ended early (see {log})"
+        lost = None if holds(out / run.file, run) else f"its job ended early (see {log})"
         yield run, failure(run, out) or lost
 
 
@@ -109,14 +106,17 @@ def attempt(cells: list[Run], out: Path, progress: bool = True) -> None:
     """Do one run and save it for each of its cells, or else log what went wrong."""
     from .. import machine
     from ..run import evaluate
+    from .inputs import require_unchanged
+
+    def keep(result: Values) -> None:
+        if result["complete"]:
+            require_unchanged(cells[0], result)
+        save(result, cells, out)
 
     machine.keep_freed_memory()
     try:
-        settings, asked = cells[0].settings, cells[0].entry["request"]
-        for key, value in runs.request(vars(settings), runs.file_md5).items():
-            if value != asked[key]:  # its result would be filed under the old contents
-                raise ValueError(f"{getattr(settings, key)} has changed since the sweep began")
-        evaluate.run(settings, save=lambda r: save(r, cells, out), progress=progress)
+        require_unchanged(cells[0])
+        evaluate.run(cells[0].settings, save=keep, progress=progress)
     except Exception as error:
         with results.replacing(failure_log(cells[0], out)) as file:
             file.write(f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")

@@ -4,20 +4,18 @@ import math
 import re
 import tomllib
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from .. import userfiles
-from ..settings import Settings, require_known
+from ..settings import FILES, FOLDERS, Settings, require_known
 from ..values import DEFAULTS, Values, describe, flatten, join, without
 
 FOLDER = Path(__file__).with_name("presets")
 ROBUSTBENCH = "robustbench"  # as `subset`: the 5,000 images of RobustBench's list
 ROOT = "{data_root}"  # at the start of a path: the folder that --data-root names
-FILES = [s.name for s in fields(Settings) if s.metadata.get("metavar") == "FILE"]
-FOLDERS = [s.name for s in fields(Settings) if s.metadata.get("metavar") == "DIR"]
 KEYS = {
     "title": str, "notes": list, "include": str, "metric": str, "seeds": list, "against": list,
     "settings": dict, "rows": dict, "columns": dict, "grid": dict, "cells": dict,

@@ -1,17 +1,15 @@
 """From a preset and the user's flags to a list of runs, each with a fingerprint of its settings."""
 
-import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..settings import Settings, require_known
+from .. import digests
+from ..settings import FILES, FOLDERS, Settings, require_known
 from ..values import ADAPTING, DEFAULTS, Values, essential, flatten, slug, without
 from .preset import (
-    FILES,
-    FOLDERS,
     PUBLISHED,
     REMARKS,
     ROBUSTBENCH,
@@ -37,7 +35,7 @@ class Run:
 
     @property
     def key(self) -> str:
-        return fingerprint(self.entry["request"])
+        return fingerprint(self.entry["request"], self.entry["inputs"])
 
     @property
     def label(self) -> str:
@@ -46,9 +44,9 @@ class Run:
 
     @property
     def file(self) -> str:
-        """Other settings get another name, so that no sweep overwrites an earlier one's result."""
+        """Other settings or inputs get another name, so that no result is overwritten."""
         place = [self.entry["preset"], self.label, self.key]
-        return f"{slug(self.label)}-{digest(json.dumps(place))[:10]}.json"
+        return f"{slug(self.label)}-{digests.of_text(json.dumps(place))[:10]}.json"
 
 
 def expand(
@@ -96,6 +94,7 @@ def expand(
             "column": column,
             "position": [down[row], across[column]],
             "changed": changed,
+            "inputs": {flags[k]: asked[k] for k in FILES if flags[k] and flags[k] != ROBUSTBENCH},
             "inferred": values.get("inferred", False),
             "published": {} if changed else {k: cell[k] for k in NOTED if k in cell},
         }
@@ -208,16 +207,12 @@ def request(flags: Values, md5: Callable[[str], str]) -> Values:
     return essential(flags | contents)
 
 
-def fingerprint(asked: Values) -> str:
-    return digest(json.dumps(asked, sort_keys=True, allow_nan=False))
+def fingerprint(asked: Values, inputs: dict[str, str]) -> str:
+    """A flag at its default does not count, so that adding one to trta repeats no run."""
+    given = {key: value for key, value in asked.items() if value != DEFAULTS.get(key, ...)}
+    others = [digest for digest in inputs.values() if digest not in given.values()]
+    return digests.of_text(json.dumps([given, others], sort_keys=True, allow_nan=False))
 
 
 def file_md5(path: str) -> str:
-    if path == ROBUSTBENCH:
-        return f"md5:{ROBUSTBENCH_MD5}"
-    with open(path, "rb") as file:
-        return "md5:" + hashlib.file_digest(file, "md5").hexdigest()
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return f"md5:{ROBUSTBENCH_MD5}" if path == ROBUSTBENCH else digests.of_file(path)

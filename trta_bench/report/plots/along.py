@@ -26,7 +26,8 @@ def stream(cells: list[Cell], window: int | None = None) -> Figure:
     heights = [2.6, strip] if guarded else [1]
     grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     handles = draw(grid[0], cells, lambda domain, x: moving(domain, window)[x - 1])
-    grid[0].set(ylabel="accuracy (%)", ylim=(0, min(grid[0].get_ylim()[1], 101)))
+    name = "Mean IoU" if cells[0].metric == "mean IoU" else "Accuracy"
+    grid[0].set(ylabel=f"{name} (%)", ylim=(0, min(grid[0].get_ylim()[1], 101)))
     for cell, handle in zip(cells, handles, strict=True):
         if cell in guarded:
             served(grid[1], guarded.index(cell), cell, handle.get_color())
@@ -36,7 +37,7 @@ def stream(cells: list[Cell], window: int | None = None) -> Figure:
         grid[1].set_ylabel("served", rotation=0, ha="right", va="center")
         grid[1].spines[:].set_visible(False)
     grid[-1].set(xlabel=f"images seen (moving window of {window:,})")
-    return finish(figure, "Accuracy along the stream", cells, handles)
+    return finish(figure, f"{name} along the stream", cells, handles)
 
 
 def served(axes: Any, y: int, cell: Cell, color: str) -> None:
@@ -53,30 +54,32 @@ def served(axes: Any, y: int, cell: Cell, color: str) -> None:
     adapted = share > 0.5
     for first, end in pairwise([0, *np.diff(adapted).nonzero()[0] + 1, len(share)]):
         if end - first > len(share) / 10:
-            word = "adapted" if adapted[first] else "source"
+            word = "adapted" if adapted[first] else "not adapted"
             axes.text((first + end) / 2, y, word, ha="center", va="center_baseline")
     place = axes.get_yaxis_transform()
     axes.text(1.02, y, cell.row, va="center_baseline", transform=place, in_layout=False)
 
 
 def moving(domain: Values, window: int) -> np.ndarray:
-    """Accuracy around each image, under a triangle `window` wide that stays inside the domain."""
-    if "correct" in domain:
-        right, scored, _ = paired.unpack(domain)
-        sums = np.array([100.0 * (right & scored), scored])
-    else:  # a released result has only the accuracy so far, at some points
-        images, curve = [0, *domain["curve"]["images"]], [0, *domain["curve"]["accuracy"]]
-        so_far = np.interp(np.arange(domain["images"] + 1), images, np.multiply(images, curve))
-        scored = np.ones(domain["images"], bool)
-        sums = np.array([np.diff(so_far), scored])
-    index, reach = np.arange(sums.shape[1]), window // 4
+    """The score around each image, under a triangle `window` wide that stays inside the domain."""
+    scores, scored, _ = paired.unpack(domain)
+    counted = smooth(scored, window)
+    begun = np.maximum.accumulate(scored) & (counted > 0)  # --adapt-first scores only the rest
+    found = np.full(len(scored), np.nan)
+    if scores.ndim == 1:
+        found[begun] = 100 * smooth(scores & scored, window)[begun] / counted[begun]
+    else:
+        found[begun] = [paired.mean_iou(overlap) for overlap in smooth(scores, window)[begun]]
+    return found
+
+
+def smooth(values: np.ndarray, window: int) -> np.ndarray:
+    """Moving sums down the first axis. Two boxes in turn make a triangle."""
+    index, reach = np.arange(len(values)), window // 4
     for _ in range(2):
-        total = np.pad(sums.cumsum(1), [(0, 0), (1, 0)])
-        sums = (
-            total[:, np.minimum(index + reach + 1, len(index))] - total[:, (index - reach).clip(0)]
-        )
-    begun = np.maximum.accumulate(scored) & (sums[1] > 0)  # --adapt-first scores only the rest
-    return np.where(begun, sums[0] / np.maximum(sums[1], 1), np.nan)
+        total = np.insert(values.cumsum(0), 0, 0, axis=0)
+        values = total[np.minimum(index + reach + 1, len(index))] - total[(index - reach).clip(0)]
+    return values
 
 
 def pmi(cells: list[Cell]) -> Figure:
@@ -129,8 +132,7 @@ def timeline(cells: list[Cell]) -> Figure:
     for y, cell in enumerate(cells):
         lane = cell.results[0]["domains"][0]["timeline"]
         arrivals, answers = np.reshape(lane["predictions"], (-1, 2)).T
-        # Of a released result we know only that a batch waited for the one before it.
-        starts = np.array(lane.get("starts", np.maximum(arrivals, [0, *answers[:-1]])))
+        starts = np.array(lane["starts"])
         begun, ended = np.reshape(lane["updates"], (-1, 2)).T
         for name, offset, color, first, end in [
             ("a batch waits", -0.39, "0.7", arrivals, starts),

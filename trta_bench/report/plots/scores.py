@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ...values import without
-from ..summary import Cell, by_column, differing, group, label, task
+from ..summary import Cell, by_column, differing, group, label, metric, task
 from .style import band, finish, panels, styles
 
 MARKERS = "osD^vP*"
@@ -45,7 +45,7 @@ def curves(axes: Any, lines: list[list[Cell]], key: str, place: Any, looks: Any)
         height = np.clip(level, *axes.get_ylim())
         place = {"xycoords": axes.get_yaxis_transform(), "ha": "right", "va": "bottom"}
         axes.annotate(f"unadapted: {level:.1f}", (1, height), annotation_clip=False, **place)
-    axes.set(ylabel=metric(lines[0]))
+    axes.set(ylabel=f"{metric(lines[0])} (%)")
     return handles
 
 
@@ -65,7 +65,7 @@ def against(lines: list[list[Cell]], key: str) -> Figure:
     name = key.removeprefix("set.")
     axes.set_xticks(range(len(ticks)), [f"{tick:g}" for tick in ticks])
     axes.set(xlabel=AXES.get(key, name))
-    return finish(figure, f"{cells[0].entry['metric'].capitalize()} against {name}", cells, handles)
+    return finish(figure, f"{metric(cells)} against {name}", cells, handles)
 
 
 def adapt_time(lines: list[list[Cell]]) -> Figure:
@@ -84,7 +84,7 @@ def adapt_time(lines: list[list[Cell]]) -> Figure:
         axes.set(title=column if grid_point else label(first, keys), xlim=(0, None))
         axes.set(xlabel="seconds of adaptation in each domain")
     cells = [cell for line in lines for cell in line]
-    title = f"{cells[0].entry['metric'].capitalize()} against adaptation time"
+    title = f"{metric(cells)} against adaptation time"
     return finish(figure, title, cells, handles)
 
 
@@ -107,7 +107,7 @@ def gains(cells: list[Cell]) -> Figure:
             axes.text(x, y, f"{value:+z.1f}", ha="center", va="center", color=color)
     axes.set_xticks(range(len(columns)), columns, rotation=35, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(rows)), rows)
-    figure.colorbar(image, label="points of accuracy")
+    figure.colorbar(image, label="points")
     return finish(figure, "Gain over the unadapted model", cells)
 
 
@@ -119,10 +119,6 @@ def cost(cells: list[Cell]) -> Figure:
         axes.errorbar(cell.milliseconds(), *cell.score(), label=cell.row, **look | {"ls": ""})
         for cell, look in zip(cells, marked(cells), strict=True)
     ]
-    axes.set(xlabel="milliseconds an image", ylabel=metric(cells))
+    axes.set(xlabel="milliseconds an image", ylabel=f"{metric(cells)} (%)")
     axes.set_xlim(0, 1.08 * max(cell.milliseconds() for cell in cells))
-    return finish(figure, f"{cells[0].entry['metric'].capitalize()} against time", cells, handles)
-
-
-def metric(cells: list[Cell]) -> str:
-    return f"{cells[0].entry['metric']} (%)"
+    return finish(figure, f"{metric(cells)} against time", cells, handles)
