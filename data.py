@@ -36,8 +36,9 @@ from torch.utils.data import DataLoader
 
 __all__ = [
     "CIFAR", "EXTENSIONS", "PROTOCOLS", "SOURCES", "ArrayDomain", "Batch", "Dataset", "Domain",
-    "Segment", "Size", "corruption_names", "find_root", "fit", "load", "natural", "paths", "plan",
-    "read_image", "read_list", "sample", "stream", "to_rgb", "visible", "walk", "wnids",
+    "Segment", "Size", "corruption_names", "find_root", "fit", "has_masks", "load", "natural",
+    "paths", "plan", "read_image", "read_list", "sample", "stream", "to_rgb", "visible", "walk",
+    "wnids",
 ]  # fmt: skip
 
 PathLike = str | os.PathLike[str]

@@ -82,7 +82,7 @@ def test_mean_iou_and_its_paired_error_follow_their_definitions(seed):
 
 
 def test_a_segmenter_is_compared_by_mean_iou(trta):
-    printed = trta(f"{RUN} --method blend --compare")
+    printed = trta(f"{RUN} --method blend --compare --protocol reset")
     result = results.read("r.json")
     source, statistics = result["compared"].values()
     assert source["accuracy"] == 100 > statistics["accuracy"] and "Mean IoU, adapted" in printed

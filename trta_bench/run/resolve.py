@@ -109,7 +109,9 @@ def batch_size(settings: Settings) -> int:
         return settings.batch_size
     if settings.dataset == "demo":
         return demo.length(settings.device, settings.precision)[0]
-    return 1 if settings.protocol == "recorded" else 64
+    root = settings.dataset == "folder" and settings.data_root
+    segments = root and data.has_masks(Path(root).expanduser())  # 64 such frames could fill memory
+    return 1 if segments or settings.protocol == "recorded" else 64
 
 
 def schedule(settings: Settings, choice: methods.Choice) -> Schedule:
