@@ -4,14 +4,16 @@ Our own method, unpublished. It needs no second network and no learning rate. No
 mostly change an image's spectrum, so a small filter before the network can undo part of them, and
 its 8 gains can be learned from a few batches. The normalization layers are trained with it.
 
-    method = lens.Lens(model)  # prepares the model in place, on its device
+    method = lens.Lens(network)  # leaves `network` as it is, and shares its frozen weights
     logits = method(x)  # predicts, then adapts; images (B, C, H, W), normalized or not
-    method.model  # the filter, then the network, with fixed statistics
+    method.model  # the filter, then the adapted network, with fixed statistics
 
-A batch must mix classes, or the loss will spread one class over many. On a camera, use the guard.
+Any 32 images in a row must mix classes, or the loss will spread one class over many. A camera's
+frames do not: there, use trta_guard.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -24,17 +26,20 @@ __all__ = ["Filter", "Lens"]
 
 FORMAT = 1  # of state_dict()
 NORMS = (BatchNorm, nn.GroupNorm, nn.LayerNorm)
-SIDE, KNOTS = 7, 4  # the filter's taps; its gains, an octave apart up to 1/2 cycle a pixel
+SIDE = 7  # of the filter's kernel, in pixels
+KNOTS = 4  # the frequencies that have a gain: 1/2, 1/4, 1/8 and 1/16 of a cycle a pixel
 Loss = Callable[[Tensor], Tensor]
 
 
 class Lens(nn.Module):
     """The defaults serve every model. The arguments are for ablations, where 0 turns a part off."""
 
-    updates: int
+    source: Tensor  # the scales and shifts before any update, as one vector
+    source_statistics: Tensor
     direction: Tensor  # a fading sum of unit gradients
     length: Tensor  # of the last step
 
+    @torch.inference_mode(False)  # an inference tensor could not be trained
     def __init__(
         self,
         model: nn.Module,
@@ -43,57 +48,80 @@ class Lens(nn.Module):
         spread: float = 1.5,  # the standard deviation that the loss gives the logits
         leak: float = 0.03,  # the share of what has been learned that an update forgets
         memory: float = 0.85,  # the share of BatchNorm's statistics that comes from earlier batches
+        min_batch: int = 32,  # smaller batches are gathered into one of this size
+        all_batchnorm: bool = True,  # False accepts frozen BatchNorm, which cannot adapt
     ) -> None:
         super().__init__()
-        given = step, filter_rate, spread, leak, memory
-        if not all(value >= 0 for value in given) or max(leak, memory) >= 1:
-            raise ValueError("no argument may be negative, and leak and memory must be under 1")
-        self.step, self.filter_rate, self.spread, self.leak, self.memory = given
-        norms: list[Any] = [m for m in model.modules() if isinstance(m, NORMS)]
-        self.params = [p for layer in norms for p in layer.parameters(recurse=False)]
-        if not self.params:
-            raise ValueError("nothing to adapt: use a model with BatchNorm, GroupNorm or LayerNorm")
-        self.batchnorms = [layer for layer in norms if getattr(layer, "track_running_stats", False)]
-        self.filter = Filter().to(self.params[0].device)
-        self.model = nn.Sequential(self.filter, model.requires_grad_(False)).eval()
-        for parameter in self.params:
-            parameter.requires_grad_(True)
-        self.source, self.source_statistics = flat(self.params), flat(self.statistics())
+        if not all(value >= 0 for value in (step, filter_rate, spread, leak, memory)):
+            raise ValueError("no argument may be negative")
+        if not (leak < 1 and memory < 1):
+            raise ValueError("leak and memory must be under 1")
+        self.step, self.filter_rate, self.spread = step, filter_rate, spread
+        self.leak, self.memory = leak, memory
+        self.min_batch = max(min_batch, 2)  # one image has no PMI
+
+        find_batchnorms(model, all_batchnorm)  # refuses frozen BatchNorm
+        network = trainable_copy(model)
+        require_float32(network)
+        self.params: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
+        self.batchnorms: list[Any] = [
+            m for m in network.modules() if isinstance(m, BatchNorm) and m.track_running_stats
+        ]
+        self.filter = Filter().to(self.params[0].device).to(self.params[0].dtype)
+        self.model = nn.Sequential(self.filter, network).eval()
         self.optimizer = torch.optim.Adam([self.filter.gains], filter_rate, betas=(0.5, 0.9))
+        self.register_buffer("source", flat(self.params), persistent=False)
+        self.register_buffer("source_statistics", flat(self.statistics()), persistent=False)
+        self.register_buffer("direction", None, persistent=False)
+        self.register_buffer("length", None, persistent=False)
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
         self.reset()
 
     @torch.inference_mode(False)  # also turns gradients on
     def forward(self, x: Tensor, extra_loss: Loss | None = None) -> Tensor:
         """Logits from before the update. `extra_loss(logits)` is added to the loss."""
-        if len(x) < 2:  # one image has neither PMI nor statistics
-            return torch.no_grad()(predict)(self.model, x, maps=False)
-        logits, before = self.measure(x.clone())  # autograd cannot save an inference tensor
-        if usable(logits):
-            loss = -pmi(per_class(logits), self.spread) + (extra_loss(logits) if extra_loss else 0)
-            trained = [self.filter.gains, *self.params]
-            for_gains, *others = torch.autograd.grad(loss, trained, materialize_grads=True)
-            gradient = flat(others) / flat(others).norm()
-            if (gradient.sum() + for_gains.sum()).isfinite():
-                self.descend(x, logits.detach(), gradient, for_gains)
-                self.update_statistics(x, before)
+        if len(x) < self.min_batch:
+            return gather(self, x, extra_loss)
+        return self.forward_and_adapt(x, extra_loss)
+
+    def forward_and_adapt(self, x: Tensor, extra_loss: Loss | None = None) -> Tensor:
+        logits, statistics = self.measure(x)
+        if not usable(logits):
+            return logits.detach()
+        loss = -pmi(per_class(logits), self.spread)
+        if extra_loss:
+            loss = loss + extra_loss(logits)
+        trained = [self.filter.gains, *self.params]
+        filter_gradient, *gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
+        unit_gradient = flat(gradients) / flat(gradients).norm()
+
+        if (unit_gradient.sum() + filter_gradient.sum()).isfinite():
+            self.updates += 1
+            pace = min(max(12 / self.updates, 1 / 3), 1)  # later steps are shorter, or they drift
+            if self.step:
+                self.step_norms(x, logits, unit_gradient, pace)
+            self.step_filter(filter_gradient, pace)
+            if self.batchnorms:
+                self.update_statistics(x, before=statistics)
         return logits.detach()
 
     @torch.no_grad()
-    def descend(self, x: Tensor, logits: Tensor, gradient: Tensor, for_gains: Tensor) -> None:
+    def step_norms(self, x: Tensor, logits: Tensor, unit_gradient: Tensor, pace: float) -> None:
         """Try a step of the last length, see how far the predictions move, and rescale it."""
-        self.updates += 1
-        pace = min(max(12 / self.updates, 1 / 3), 1)  # later steps are shorter, or they would drift
-        if self.step:
-            self.direction = 0.9 * self.direction + gradient
-            start, downhill = flat(self.params), -F.normalize(self.direction, dim=0)
-            assign(self.params, start + self.length * downhill)
-            old, new = (per_class(z).log_softmax(1) for z in (logits, self.measure(x)[0]))
-            moved = (old.exp() * (old - new)).sum(1).mean().abs()  # grows with the length squared
-            ratio = (self.step / moved).sqrt().nan_to_num(0).clamp(0.01, 4)
-            self.length = (self.length * ratio).clamp(1e-6, 10)
-            end = start + pace * self.length * downhill
-            assign(self.params, end.lerp(self.source, self.leak))
-        self.filter.gains.grad = for_gains
+        self.direction = 0.9 * self.direction + unit_gradient
+        start, downhill = flat(self.params), -F.normalize(self.direction, dim=0)
+        assign(self.params, start + self.length * downhill)
+        trial_logits, _ = self.measure(x)
+
+        moved = divergence(logits, trial_logits)  # grows with the square of the length
+        ratio = (self.step / moved).sqrt().nan_to_num(0).clamp(0.01, 4)
+        self.length = (self.length * ratio).clamp(1e-6, 10)
+        end = start + pace * self.length * downhill
+        assign(self.params, end.lerp(self.source, self.leak))
+
+    @torch.no_grad()
+    def step_filter(self, gradient: Tensor, pace: float) -> None:
+        self.filter.gains.grad = gradient
         self.optimizer.param_groups[0]["lr"] = pace * self.filter_rate
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -101,35 +129,41 @@ class Lens(nn.Module):
 
     @torch.no_grad()
     def update_statistics(self, x: Tensor, before: Tensor) -> None:
-        """Averaged statistics would lag behind the steps. So average only how far this batch's lay
-        from the served ones before the step, and add that to this batch's after it."""
-        if self.batchnorms:
-            served, after = flat(self.statistics()), self.measure(x)[1]
-            (mean, var), (mean0, var0), (mean1, var1) = (
-                (s[: len(s) // 2], s[len(s) // 2 :] + 1e-8) for s in (served, before, after)
-            )
-            share = min(self.memory, 1 - 1 / self.updates)
-            noise = 1.5 / len(x) ** 0.5  # a wider gap than this is a new shift
-            shift = ((mean - mean0) / var0.sqrt()).clamp(-noise, noise) * var1.sqrt()
-            scale = (var / var0).log().clamp(-2 * noise, 2 * noise)
-            new = torch.cat([mean1 + share * shift, var1 * (share * scale).exp()])
-            assign(self.statistics(), new.where(new.isfinite(), served))
+        """Serve this batch's statistics after the step, less most of its sampling noise.
+
+        A plain average over batches would lag behind the steps. What is kept instead is the gap
+        between the served statistics and this batch's, both from before the step.
+        """
+        served = flat(self.statistics())
+        _, after = self.measure(x)
+        served_mean, served_var = (served + 1e-8).chunk(2)
+        before_mean, before_var = (before + 1e-8).chunk(2)
+        after_mean, after_var = (after + 1e-8).chunk(2)
+
+        noise = 1.5 / len(x) ** 0.5  # in standard deviations; a wider gap is a new shift
+        mean_gap = ((served_mean - before_mean) / before_var.sqrt()).clamp(-noise, noise)
+        log_var_gap = (served_var / before_var).log().clamp(-2 * noise, 2 * noise)
+        share = min(self.memory, 1 - 1 / self.updates)
+        mean = after_mean + share * mean_gap * after_var.sqrt()
+        var = after_var * (share * log_var_gap).exp()
+        new = torch.cat([mean, var])
+        assign(self.statistics(), new.where(new.isfinite(), served))
 
     def measure(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits under the batch's own BatchNorm statistics, and those statistics."""
-        names = "running_mean", "running_var", "num_batches_tracked", "momentum", "training"
-        kept = [(m, name, getattr(m, name)) for m in self.batchnorms for name in names]
-        try:
-            for m in self.batchnorms:
-                m.running_mean, m.running_var = m.running_mean.clone(), m.running_var.clone()
-                m.num_batches_tracked, m.momentum, m.training = None, 1.0, True
-            return predict(self.model, x, maps=False), flat(self.statistics())
-        finally:
-            for layer, name, value in kept:
-                setattr(layer, name, value)
+        with ExitStack() as layers:
+            for layer in self.batchnorms:
+                layers.enter_context(on_batch_statistics(layer))
+            return classify(self.model, x), flat(self.statistics())
 
     def statistics(self) -> list[Tensor]:
+        """Every BatchNorm layer's mean, then every variance."""
         return [m.running_mean for m in self.batchnorms] + [m.running_var for m in self.batchnorms]
+
+    @torch.inference_mode(False)
+    def check(self, x: Tensor, output: Any = None) -> None:
+        """Fail now on what an update would refuse. The runner calls this on its first batch."""
+        classify(self.model, x)
 
     @torch.inference_mode(False)
     def reset(self) -> None:
@@ -140,63 +174,133 @@ class Lens(nn.Module):
         self.optimizer.state.clear()
         self.optimizer.param_groups[0]["lr"] = self.filter_rate
         self.direction = torch.zeros_like(self.source)
-        self.updates, self.length = 0, self.source.new_full((), 0.05)
+        self.length = self.source.new_full((), 0.05)
+        self.updates = 0
+        self.waiting: list[Tensor] = []  # the images of smaller batches
 
     def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
 
-    def get_extra_state(self) -> dict[str, Any]:
-        step = {"updates": self.updates, "direction": self.direction, "length": self.length}
-        return {"format": FORMAT, "optimizer": self.optimizer.state_dict(), **step}
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Behind `.to()`. Reloading the optimizer's state moves it to its parameters."""
+        super()._apply(*args, **kwargs)
+        require_float32(self.model)
+        self.optimizer.load_state_dict(self.optimizer.state_dict())
+        return self
 
+    def get_extra_state(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "optimizer": self.optimizer.state_dict(),
+            "updates": self.updates,
+            "direction": self.direction,
+            "length": self.length,
+            "source": self.fingerprint(),
+        }
+
+    @torch.inference_mode(False)  # later updates write to Adam's tensors
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict((state := checked(state))["optimizer"])
-        self.direction, self.length = (state[k].to(self.source) for k in ("direction", "length"))
+        state, own = deepcopy(state), self.fingerprint()
+        if not torch.equal(state.get("source", own).to(own), own):  # 0.1 did not save it
+            raise ValueError("the checkpoint is of another network: see its normalization layers")
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.direction = state["direction"].to(self.source)
+        self.length = state["length"].to(self.source)
         self.updates = state["updates"]
+
+    def fingerprint(self) -> Tensor:
+        """The part of the source network that learning overwrites."""
+        return torch.cat([self.source, self.source_statistics.to(self.source)])
 
 
 class Filter(nn.Module):
     """Scales each band of frequencies, in grey and in colour. It keeps each channel's mean."""
 
-    bands: Tensor
-    waves: Tensor
+    bands: Tensor  # (frequencies, KNOTS): how much of each knot's log gain a frequency takes
+    waves: Tensor  # (pixels, frequencies): the inverse Fourier transform
 
     def __init__(self) -> None:
         super().__init__()
         self.gains = nn.Parameter(torch.zeros(2, KNOTS))  # logs; grey, colour; fine to coarse
-        taps = torch.cartesian_prod(*[torch.arange(SIDE) - SIDE // 2.0] * 2)  # (SIDE², 2)
-        octave = -((taps / SIDE).norm(dim=1).clamp(2**-KNOTS, 0.5).log2() + 1)
-        bands = (1 - (octave[:, None] - torch.arange(KNOTS)).abs()).relu()  # linear between knots
-        waves = (2 * torch.pi / SIDE * taps @ taps.T).cos() / SIDE**2  # the inverse DFT
+        steps = torch.arange(SIDE) - SIDE // 2.0
+        pixels = torch.cartesian_prod(steps, steps)  # (SIDE², 2), from the kernel's centre
+        frequencies = pixels / SIDE  # in cycles a pixel
+        octaves = -frequencies.norm(dim=1).clamp(2**-KNOTS, 0.5).log2() - 1  # below the finest knot
+        bands = (1 - (octaves[:, None] - torch.arange(KNOTS)).abs()).relu()  # linear between knots
+        waves = (2 * torch.pi / SIDE * pixels @ pixels.T).cos() / SIDE**2
         self.register_buffer("bands", bands, persistent=False)
         self.register_buffer("waves", waves, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 4:
             raise ValueError(f"Lens takes images (B, C, H, W), not shape {tuple(x.shape)}")
-        change = (self.bands * self.gains[:, None]).sum(2).exp() - 1  # gains of 0 leave x exact
+        if not x.is_floating_point():
+            raise ValueError(f"the images are {x.dtype}: convert them to floating point")
+        # The kernels make only the change, so gains of 0 leave x exact. Autocast would round a
+        # matrix product, so these two are written as sums.
+        change = (self.bands * self.gains[:, None]).sum(2).exp() - 1  # (2, frequencies)
         kernels = (self.waves * change[:, None]).sum(2).view(2, 1, SIDE, SIDE).to(x.dtype)
+
         detail = F.pad(x - x.mean((2, 3), keepdim=True), [SIDE // 2] * 4, "replicate")
         grey = detail.mean(1, keepdim=True)
-        parts = torch.cat([grey, detail - grey], 1).contiguous(memory_format=torch.channels_last)
-        weight = torch.cat([kernels[:1], *[kernels[1:]] * x.shape[1]])
+        parts = torch.cat([grey, detail - grey], 1)  # grey, then each channel's colour
+        weight = torch.cat([kernels[:1], kernels[1:].expand(x.shape[1], -1, -1, -1)])
+        parts = parts.contiguous(memory_format=torch.channels_last)  # for speed
         added = F.conv2d(parts, weight, groups=len(weight))
         return x + added[:, :1] + added[:, 1:]
 
 
 def pmi(logits: Tensor, spread: float) -> Tensor:
-    """High if each prediction is sure and they differ. Larger logits alone gain nothing."""
+    """Mutual information of image and class: high if each prediction is sure and they differ."""
     z = logits - logits.mean(1, keepdim=True)
-    z = spread * z / z.std() if spread else z
-    return softmax_entropy(z.log_softmax(1).logsumexp(0)[None])[0] - softmax_entropy(z).mean()
+    if spread:
+        z = spread * z / z.std()  # so that larger logits alone gain nothing
+    mean_prediction = z.log_softmax(1).logsumexp(0, keepdim=True)  # as logits
+    return softmax_entropy(mean_prediction)[0] - softmax_entropy(z).mean()
+
+
+def divergence(old_logits: Tensor, new_logits: Tensor) -> Tensor:
+    """The mean KL divergence between two batches of predictions."""
+    old, new = per_class(old_logits).log_softmax(1), per_class(new_logits).log_softmax(1)
+    return (old.exp() * (old - new)).sum(1).mean().abs()  # rounding can make it negative
+
+
+def trainable_copy(model: nn.Module) -> nn.Module:
+    """A copy that trains its own normalization layers, and shares the other weights' memory."""
+    others = [layer for layer in model.modules() if not isinstance(layer, NORMS)]
+    frozen = [p for layer in others for p in layer.parameters(recurse=False)]
+    # New Parameters around the same memory, so that `requires_grad` and `.to()` stay in the copy.
+    copy = copy_model(model, {id(p): nn.Parameter(p.data, requires_grad=False) for p in frozen})
+    for layer in copy.modules():
+        for parameter in layer.parameters(recurse=False):
+            parameter.requires_grad_(isinstance(layer, NORMS))
+    if not any(p.requires_grad for p in copy.parameters()):
+        raise ValueError("nothing to adapt: use a model with BatchNorm, GroupNorm or LayerNorm")
+    return copy
+
+
+@contextmanager
+def on_batch_statistics(layer: Any) -> Iterator[None]:
+    """In this block a BatchNorm layer uses its input's statistics, and holds them afterwards."""
+    kept = layer.running_mean, layer.running_var, layer.num_batches_tracked
+    momentum = layer.momentum
+    try:
+        layer.running_mean, layer.running_var, layer.num_batches_tracked = (t.clone() for t in kept)
+        layer.momentum, layer.training = 1.0, True
+        yield
+    finally:
+        layer.running_mean, layer.running_var, layer.num_batches_tracked = kept
+        layer.momentum, layer.training = momentum, False
 
 
 def flat(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([t.detach().flatten().float() for t in tensors] or [torch.empty(0)])
+    """The tensors' values as one new vector."""
+    return torch.cat([t.detach().flatten() for t in tensors]) if tensors else torch.empty(0)
 
 
 def assign(tensors: list[Tensor], vector: Tensor) -> None:
+    """The reverse of `flat`, in place."""
     for tensor, part in zip(tensors, vector.split([t.numel() for t in tensors]), strict=True):
         tensor.detach().copy_(part.view_as(tensor))
 
@@ -206,17 +310,92 @@ def softmax_entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+# Preparing the model.
+
+
+def require_float32(model: nn.Module) -> None:
+    """In 16 bits, most steps would be rounded away."""
+    for name, p in model.named_parameters():
+        if p.requires_grad and p.element_size() < 4:
+            raise ValueError(f"{name} is {p.dtype}: keep float32 weights, and use torch.autocast")
+
+
+def find_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """The BatchNorm layers whose statistics will adapt."""
+    if all_batchnorm is False:
+        return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for name, layer in model.named_modules():
+        if "FrozenBatchNorm" in type(layer).__name__:
+            raise ValueError(
+                f"{name} is a {type(layer).__name__}, which cannot adapt: replace it with"
+                " nn.BatchNorm2d, or leave it frozen with all_batchnorm=False"
+            )
+    return [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
+
+
+# Small batches.
+
+
+def gather(method: Any, x: Tensor, extra_loss: Any = None) -> Tensor:
+    """Steps on a few images collapse the model. Predict them now, and learn once they add up."""
+    if not method.waiting:
+        method.check(x)
+    with torch.no_grad():
+        logits = predict(method.model, x)
+    if usable(logits):
+        if extra_loss:
+            raise ValueError(f"extra_loss needs at least min_batch={method.min_batch} images")
+        method.waiting.extend(x.detach().clone())
+    if len(method.waiting) >= method.min_batch:
+        images, method.waiting = method.waiting, []
+        method.forward_and_adapt(stack(images, like=x))
+    return logits
+
+
+def stack(images: list[Tensor], like: Tensor) -> Tensor:
+    """Stored images as one batch, with the size, type and device of the batch `like`."""
+    size, rows = like.shape[2:], [image.to(like)[None] for image in images]
+    return torch.cat(
+        [x if x.shape[2:] == size else F.interpolate(x, size, mode="area") for x in rows]
     )
+
+
+# Predictions and gradients.
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
+
+
+def classify(model: nn.Module, x: Tensor) -> Tensor:
+    """`predict`, for a rule that needs one prediction an image."""
+    logits = predict(model, x)
+    if logits.ndim > 2:
+        raise ValueError(f"the model returned a map, {tuple(logits.shape)}, not (batch, classes)")
+    return logits
 
 
 def per_class(logits: Tensor) -> Tensor:
@@ -230,8 +409,36 @@ def usable(logits: Tensor) -> bool:
     return logits.numel() > 0 and bool(logits.isfinite().all())
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+# Copies and checkpoints.
+
+
+def copy_model(model: nn.Module, shared: dict[int, Any]) -> nn.Module:
+    """A deep copy, in which the tensor whose id is `i` becomes `shared[i]`."""
+    # deepcopy refuses the weights that weight_norm, spectral_norm and prune compute at each pass.
+    attributes = [value for layer in model.modules() for value in vars(layer).values()]
+    computed = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and t.grad_fn}
+    copy = deepcopy(model, shared | computed)
+    for old, new in zip(model.modules(), copy.modules(), strict=True):
+        if "forward" in vars(old) and new.forward is old.forward:
+            raise ValueError("a function assigned to `forward` cannot be copied: use a subclass")
+    return copy
+
+
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape

@@ -1,6 +1,7 @@
 """Small, quick instances of the comparison methods, for which every call adapts."""
 
 import torch
+from builders import MIN_BATCH
 from golden import fixture
 
 from trta_bench.baselines import bn_adapt, cotta, foa, lame, rmt, roid, rotta, t3a, tea, tribe
@@ -8,7 +9,8 @@ from trta_bench.baselines import bn_adapt, cotta, foa, lame, rmt, roid, rotta, t
 
 def prepare(module, model=None, optimizer=torch.optim.Adam, lr=0.01, **options):
     """A configured model, and an optimizer for it."""
-    model = module.configure_model(fixture.resnet(0) if model is None else model)
+    sizes = {} if module is rotta else MIN_BATCH  # its memory gathers
+    model = module.configure_model(fixture.resnet(0) if model is None else model, **sizes)
     return model, optimizer(module.collect_params(model)[0], lr=lr, **options)
 
 
@@ -60,7 +62,7 @@ def build_tea(model=None, **options):
 
 def build_lame(model=None, **options):
     model = fixture.resnet(0) if model is None else model
-    return lame.LAME(lame.configure_model(model), **options)
+    return lame.LAME(lame.configure_model(model, **MIN_BATCH), **options)
 
 
 def build_t3a(model=None, **options):
@@ -69,7 +71,7 @@ def build_t3a(model=None, **options):
 
 
 def build_foa(model=None, **options):
-    model = foa.configure_model(shallow_vit() if model is None else model)
+    model = foa.configure_model(shallow_vit() if model is None else model, **MIN_BATCH)
     source = labelled_source(model.patch_embed.img_size[0])
     return foa.FOA(model, source, **{"candidates": 3} | options)
 

@@ -1,6 +1,7 @@
 """Every method and combination, on the tiny golden networks."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 from golden import fixture
@@ -14,6 +15,7 @@ import lpr_fim
 import sar
 import tent
 
+MIN_BATCH = {"min_batch": 1}  # small batches keep tests quick; `defaults()` takes this away
 HOSTS = {
     "tent": (tent, tent.Tent),
     "eta": (eta, eta.ETA),
@@ -23,9 +25,14 @@ HOSTS = {
 }
 
 
-def prepared(module, model, lr):
+def defaults():
+    """In this block the builders leave `min_batch` as a user would."""
+    return mock.patch.dict(MIN_BATCH, clear=True)
+
+
+def prepared(module, model, lr, **options):
     """A configured model and its optimizer."""
-    params, _ = module.collect_params(module.configure_model(model))
+    params, _ = module.collect_params(module.configure_model(model, **MIN_BATCH | options))
     sgd = partial(sar.SAM, base_optimizer=torch.optim.SGD) if module is sar else torch.optim.SGD
     return model, sgd(params, lr=lr, momentum=0.9)
 
@@ -62,7 +69,7 @@ METHODS = {
     **{name: partial(host, name) for name in HOSTS},
     "lpr_fim-released": partial(host, "lpr_fim", variant="released"),
     "eata": eata,
-    "lens": lambda model=None: lens.Lens(model or fixture.resnet(0)),
+    "lens": lambda model=None: lens.Lens(model or fixture.resnet(0), **MIN_BATCH),
     "cema": small_cema,
     "cema+augr": lambda model=None: augr.Plugin(small_cema(model)),
     "augr": partial(with_reference, augr, augr.AUGR),

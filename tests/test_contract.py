@@ -30,6 +30,7 @@ STATELESS = ("bn_adapt", "lame")
 ROOT = Path(__file__).parents[1]
 FOLDERS = ROOT, ROOT / "trta_bench/baselines"
 FILES = {p.stem: p for folder in FOLDERS for p in sorted(folder.glob("*.py")) if p.stem in ALL}
+OWN_HELPERS = {("sar", "collect_params"), ("bn_adapt", "choose_statistics")}
 BATCHES = [x[:16] for x in fixture.batches(0, 4)]
 PACKAGE = pytest.mark.skipif(sys.version_info < (3, 11), reason="the package needs Python 3.11")
 
@@ -72,7 +73,7 @@ def spoiled(value):
 @PACKAGE
 def test_every_method_is_covered():
     offered = importlib.import_module("trta_bench.methods").METHODS
-    assert set(offered) - set(ALL) == {"source"}
+    assert set(offered) - set(ALL) == {"source", "blend"}
 
 
 @every_method
@@ -208,7 +209,7 @@ def test_a_file_works_alone(name, tmp_path):
 
     torch.manual_seed(0)
     cls = getattr(pasted, type(ALL[name]()).__name__)
-    takes, x = inspect.signature(cls).parameters, torch.rand(4, 3, 32, 32)
+    takes, x = inspect.signature(cls).parameters, torch.rand(32, 3, 32, 32)
     build = partial(torchvision.models.shufflenet_v2_x0_5, num_classes=10)
     if name == "foa":
         build = partial(VisionTransformer, 32, 16, num_classes=10, embed_dim=12, depth=1)
@@ -221,15 +222,15 @@ def test_a_file_works_alone(name, tmp_path):
         )
         arguments.append(sgd(pasted.collect_params(arguments[0])[0], lr=0.1))
     arguments += [build()] if "reference" in takes else []
-    arguments += [[(x, torch.arange(4))]] if "source" in takes else []
+    arguments += [[(x[:4], torch.arange(4))]] if "source" in takes else []
     eager = {
-        "e_margin": 9.0, "margin_e0": 9.0, "upload_size": 4, "update_every": 4, "views": 2,
+        "e_margin": 9.0, "margin_e0": 9.0, "upload_size": 32, "update_every": 32, "views": 2,
         "warmup_samples": 4, "entropy_fraction": 1.0, "langevin_steps": 1, "teacher_momentum": 0.5,
     }  # fmt: skip
     options = {key: value for key, value in eager.items() if key in takes}
     method = cls(*arguments, **options)
     before = state(method.model)
-    assert method(x).shape == (4, 10)
+    assert method(x).shape == (32, 10)
     assert same(state(method.model), before) == (name in STATELESS)
 
 
@@ -243,7 +244,7 @@ def test_repeated_helpers_are_identical():
             if not isinstance(node, ast.FunctionDef):
                 continue
             own = ("configure_model", "collect_params") if name not in top_level else ()
-            if node.name in own or (name, node.name) == ("sar", "collect_params"):
+            if node.name in own or (name, node.name) in OWN_HELPERS:
                 continue
             text = lines[node.lineno - 1 : node.end_lineno]
             assert text == first.setdefault(node.name, text), f"{node.name} differs in {name}"

@@ -34,7 +34,7 @@ def execute(tmp_path, monkeypatch):
     """Runs a page's Python in an empty folder, with a tiny random network for each download."""
     options = {"zero_init_last": False, "channels": (8, 8, 8, 8), "stem_width": 8}
     tiny = partial(timm.create_model, "test_resnet", **options)
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained=False: tiny())
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: torch.manual_seed(0) and tiny())
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
 

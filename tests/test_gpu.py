@@ -97,9 +97,7 @@ def test_an_update_counts_only_once_the_gpu_has_finished_it():
 @pytest.mark.filterwarnings("error:.*AccumulateGrad")
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize("adapt_batch", [None, 32])
-def test_every_method_can_be_moved_to_the_gpu_and_run_on_two_streams(name, adapt_batch, request):
-    if name in ("eata", "lens"):
-        request.applymarker(pytest.mark.xfail(reason="leaves tensors behind", strict=False))
+def test_every_method_can_be_moved_to_the_gpu_and_run_on_two_streams(name, adapt_batch):
     method = METHODS[name]().cuda()
     before = deepcopy(method.model.state_dict())
     stream = fixture.batches(0, 4 if REAL else 1)

@@ -112,9 +112,20 @@ def test_onnx_gives_the_served_logits(tmp_path):
 
 def test_bad_input_is_named():
     for bad in ({"step": -1}, {"leak": 1}, {"memory": 1}, {"spread": torch.nan}):
-        with pytest.raises(ValueError, match="negative"):
+        with pytest.raises(ValueError, match=r"negative|under 1"):
             lens.Lens(network(), **bad)
     with pytest.raises(ValueError, match="nothing to adapt"):
         lens.Lens(nn.Conv2d(3, 4, 3))
     with pytest.raises(ValueError, match=r"\(B, C, H, W\), not shape \(3, 16, 16\)"):
         lens.Lens(network())(torch.rand(3, 16, 16))
+    with pytest.raises(ValueError, match=r"torch\.uint8: convert"):
+        lens.Lens(network())(torch.zeros(1, 3, 16, 16, dtype=torch.uint8))
+
+
+def test_the_callers_network_is_untouched_and_its_weights_are_shared():
+    model = network().train()
+    method = adapted(fog, 2, model)
+    assert method.model[1][0].weight.data_ptr() == model[0].weight.data_ptr()
+    method.double()
+    assert same(model.state_dict(), network().state_dict()) and model[0].weight.dtype == torch.float
+    assert all(p.requires_grad for p in model.parameters()) and model[1].training

@@ -1,6 +1,5 @@
 """The rules that the golden traces do not reach."""
 
-import inspect
 import math
 from copy import deepcopy
 
@@ -48,9 +47,9 @@ def random_logits(seed, classes):
 @pytest.mark.parametrize("module", MODULES)
 def test_a_model_with_nothing_to_adapt_says_what_to_change(module):
     plain = module.configure_model(nn.Linear(4, 4))
-    with pytest.raises(ValueError, match="use a model with BatchNorm"):
+    with pytest.raises(ValueError, match="a model with BatchNorm"):
         module.collect_params(plain)
-    with pytest.raises(AssertionError, match="use a model with BatchNorm"):
+    with pytest.raises(AssertionError, match="a model with normalization"):
         module.check_model(plain)
     for unprepared in (fixture.resnet(0), fixture.resnet(0).requires_grad_(False)):
         with pytest.raises(AssertionError, match="configure_model"):
@@ -251,10 +250,12 @@ def test_every_host_takes_a_plug_in(name, wrapper):
     assert not torch.equal(flat(method.reference.model), flat(fixture.resnet(100)))
 
 
-def test_augr_and_the_plug_in_have_the_same_options():
-    plugged = [*inspect.signature(augr.Plugin).parameters.values()][4:]
-    alone = [*inspect.signature(augr.AUGR.join).parameters.values()][5:]
-    assert [(a.name, a.default) for a in plugged] == [(a.name, a.default) for a in alone] != []
+def test_beside_a_broken_reference_a_host_follows_its_own_rule():
+    broken = fixture.resnet(100)
+    broken.fc.bias.data[0] = math.inf
+    method, alone = augr.Plugin(host("tent"), broken), host("tent")
+    method(X), alone(X)
+    assert torch.equal(flat(method.model), flat(alone.model))
 
 
 def test_a_plug_in_steps_even_if_its_host_selects_nothing():

@@ -1,17 +1,26 @@
 """Every method on models and streams unlike the papers'."""
 
-import warnings
 from collections import OrderedDict
 from copy import deepcopy
 
 import pytest
 import torch
-from baseline_builders import BASELINES, build_rmt, labelled_source, prepare, shallow_vit
-from builders import HOSTS, METHODS, host, leaves, prepared, same, small_cema, with_reference
+from baseline_builders import BASELINES, build_rmt, labelled_source, shallow_vit
+from builders import (
+    HOSTS,
+    METHODS,
+    defaults,
+    host,
+    leaves,
+    same,
+    small_cema,
+    with_reference,
+)
 from golden import fixture
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torchvision.ops import FrozenBatchNorm2d
 
 import augr
 import cema
@@ -23,9 +32,7 @@ import tent
 from trta_bench.baselines import bn_adapt, cotta, rmt, roid, rotta, tea, tribe
 from trta_runner import TRTA
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:d_margin", "ignore:recovery", "ignore:.*weight_norm"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm")
 BATCHES = [x[:16] for x in fixture.batches(0, 4)]
 X = BATCHES[0]
 SOURCE = [(images, labels % 2) for images, labels in labelled_source()]
@@ -35,13 +42,14 @@ BUILD = {
     "cema": lambda model: small_cema(model, reference=twin(model)),
     "augr": lambda model: with_reference(augr, augr.AUGR, model, twin(model)),
     "tent+kd": lambda model: augr.KD(host("tent", model), "history"),
-    "sar": lambda model: host("sar", model, reset_constant_em=0),  # there are few classes
     "sar+augr": lambda model: augr.Plugin(BUILD["sar"](model), "history"),
+    "lens": METHODS["lens"],
     "rmt": lambda model: build_rmt(model, SOURCE),
 }
 CONVOLUTIONAL = [name for name in BUILD if name != "foa"]
 STATELESS = ("bn_adapt", "lame")
 MODULES = [tent, eta, sar, come, cema, augr, lpr_fim, bn_adapt, cotta, rmt, rotta, tea, tribe]
+MODULES += [roid]
 SHAPES = {nn.BatchNorm1d: (8, 16), nn.BatchNorm3d: (8, 1, 4, 4), nn.SyncBatchNorm: (8, 4, 4)}
 
 
@@ -95,13 +103,6 @@ def learns(method, batches=BATCHES[:3]):
     assert all(method(x).isfinite().all() for x in batches)
     assert all(tensor.isfinite().all() for tensor in leaves(method.state_dict()))
     return not same(before, method.model.state_dict())
-
-
-def messages(function):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        function()
-    return [str(warning.message) for warning in caught]
 
 
 @pytest.mark.parametrize("name", BUILD)
@@ -162,34 +163,13 @@ def test_stored_images_survive_a_change_of_size(name):
         assert learns(method, [nn.functional.interpolate(x[:7], size)])
 
 
-HALF = {
-    **{name: (module, cls, ()) for name, (module, cls) in HOSTS.items()},
-    "augr": (augr, augr.AUGR, ("history",)),
-    "cema": (cema, lambda *a: cema.CEMA(*a, small().half(), upload_size=2, e_margin=9.0), ()),
-    "cotta": (cotta, cotta.CoTTA, ()),
-    "rmt": (rmt, lambda *a: rmt.RMT(*a, [(x.half(), y) for x, y in SOURCE], warmup_samples=0), ()),
-    "roid": (roid, roid.ROID, ()),
-    "rotta": (rotta, lambda *a: rotta.RoTTA(*a, update_every=16), ()),
-    "tea": (tea, lambda *a: tea.TEA(*a, langevin_steps=1, buffer_size=4), ()),
-    "tribe": (tribe, tribe.TRIBE, ()),
-}
-
-
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 convolutions on a CPU")
-@pytest.mark.parametrize("name", HALF)
-def test_float16_weights_learn_with_sgd_and_refuse_adam(name):
-    def build(optimizer):
-        module, cls, rest = HALF[name]
-        if module is sar:
-            model, sam = prepare(sar, small().half(), sar.SAM, base_optimizer=optimizer)
-            return cls(model, sam)
-        return cls(*prepare(module, small().half(), optimizer), *rest)
-
-    assert learns(build(torch.optim.SGD), [x.half() for x in BATCHES[:2]])
-    method = build(torch.optim.Adam)
-    with pytest.raises(ValueError, match="float16: use SGD, or float32 weights"):
-        method(X.half())
-    assert all(p.isfinite().all() for p in method.parameters())
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", sorted(set(CONVOLUTIONAL) - {*STATELESS, "t3a", "eata"}))
+def test_weights_too_coarse_to_learn_are_refused(name, dtype):
+    with pytest.raises(ValueError, match=f"{dtype}: keep float32"):
+        BUILD[name](small().to(dtype))
+    with pytest.raises(ValueError, match=f"{dtype}: keep float32"):
+        BUILD[name](small()).to(dtype)
 
 
 @pytest.mark.parametrize("name", BUILD)
@@ -230,23 +210,67 @@ def test_t3a_starts_one_logit_with_a_prototype_on_either_side():
     assert_close(BUILD["t3a"](model).model.prototypes, expected)
 
 
-OUTPUTS = {"a tuple": lambda z: (z, z), "a dict": lambda z: {"logits": z}}
+REFUSED = {
+    "a tuple": lambda z: (z, z),
+    "a dict": lambda z: {"logits": z},
+    "probabilities: remove": lambda z: z.softmax(1),
+    "probabilities": lambda z: z.sigmoid()[:, :, None].mean(2).double(),
+    r"shape \(1, \d+, 10\)": lambda z: z[None],
+}
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
-def test_other_outputs_are_named(name):
-    for found, last in OUTPUTS.items():
-        with pytest.raises(ValueError, match=f"the model returned {found}.*\nclass Logits"):
-            BUILD[name](small(last=last))(X)
+def test_other_outputs_are_named_in_the_first_call(name):
+    for found, last in REFUSED.items():
+        if name == "bn_adapt" and found.startswith("probabilities"):
+            continue  # it only passes them on
+        for x in (X[:3], torch.cat(BATCHES[:2])):
+            with defaults(), pytest.raises(ValueError, match=f"the model returned {found}"):
+                BUILD[name](small(last=last))(x)
 
 
-def test_the_wrapper_in_the_message_works():
-    model, names = small(last=OUTPUTS["a tuple"]), {"torch": torch}
-    with pytest.raises(ValueError) as refusal:
-        host("tent", model)(X)
-    exec(str(refusal.value).split("\n", 1)[1], names)
-    wrapped, plain = host("tent", names["Logits"](model)), host("tent", small())
-    assert all(torch.equal(wrapped(x), plain(x)) for x in BATCHES)
+@pytest.mark.parametrize("name", sorted(set(CONVOLUTIONAL) - {*STATELESS}))
+def test_the_runner_refuses_probabilities_in_the_first_call(name):
+    with defaults(), pytest.raises(ValueError, match="probabilities"):
+        runner = TRTA(BUILD[name](small(last=torch.sigmoid)), delay=5)
+        runner(X[:1])
+
+
+@pytest.mark.parametrize("name", ["tent", "lens"])
+def test_log_probabilities_and_small_logits_are_learned_from(name):
+    for last in (lambda z: z.log_softmax(1), lambda z: z.softmax(1).log()):
+        logged, plain = BUILD[name](small(last=last)), BUILD[name](small())
+        for x in BATCHES[:2]:
+            assert_close(logged(x), plain(x).log_softmax(1), rtol=0, atol=0.01)
+    assert learns(BUILD[name](small(1, last=lambda z: 0.5 + z / 1000)), [X])
+
+
+@pytest.mark.parametrize("name", BUILD)
+def test_integer_images_are_named(name):
+    with defaults(), pytest.raises(ValueError, match=r"images are torch\.uint8: convert"):
+        BUILD[name](network(name))((255 * X[:1]).byte())
+
+
+@pytest.mark.parametrize("name", ["lpr_fim", "cotta", "rotta", "rmt", "tribe", "roid"])
+def test_a_single_normalized_frame_is_refused_at_once(name):
+    with defaults(), pytest.raises(ValueError, match=r"\[0, 1\]"):
+        BUILD[name](small())(4 * X[:1] - 2)
+
+
+@pytest.mark.parametrize("name", ["lens", "lpr_fim", "augr-history", "cotta", "rotta", "rmt"])
+def test_a_forward_that_a_copy_would_share_is_refused(name):
+    model = small()
+    forward = model.forward
+    model.forward = lambda x: forward(x)
+    with pytest.raises(ValueError, match="assigned to `forward`"):
+        BUILD[name](model)
+
+
+@pytest.mark.parametrize("name", sorted(set(CONVOLUTIONAL) - {"lame", "t3a"}))
+def test_frozen_batchnorm_is_named(name):
+    model = small(first=FrozenBatchNorm2d, head=lambda fc: nn.Sequential(nn.LayerNorm(128), fc))
+    with pytest.raises(ValueError, match="first is a FrozenBatchNorm2d"):
+        BUILD[name](model)
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
@@ -256,82 +280,36 @@ def test_a_map_of_logits_is_learned_from_or_named(name):
         method = BUILD[name](model)
         assert learns(method, [X]) != (name in STATELESS) and method(X).shape == (16, 10, 2, 2)
     else:
-        with pytest.raises(ValueError, match=r"returned shape \(\d+, 10, 2, 2\).*\nclass Logits"):
+        with pytest.raises(ValueError, match=r"returned a map, \(\d+, 10, 2, 2\)"):
             BUILD[name](model)(X)
 
 
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize("name", sorted(set(CONVOLUTIONAL) - {"lame", "t3a"}))
 def test_other_batchnorms_alone_adapt_as_batchnorm2d_does(name, kind):
-    def build(kind):
-        model = small(kind=kind)
-        if name in ("cotta", "rmt", "lpr_fim"):  # these train them anyway, so must be asked
-            {"cotta": cotta, "rmt": rmt, "lpr_fim": lpr_fim}[name].configure_model(model, True)
-        return BUILD[name](model)
-
-    method, expected = build(kind), build(nn.BatchNorm2d)
+    method, expected = BUILD[name](small(kind=kind)), BUILD[name](small())
     for x in BATCHES[:2]:
         assert_close(method(x), expected(x), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
-def test_other_batchnorms_beside_a_supported_layer_need_the_argument(module, kind):
-    left, quiet, adapted = (small(kind=kind, first=nn.BatchNorm2d) for _ in range(3))
-    (message,) = messages(lambda: module.configure_model(left))
-    assert kind.__name__ in message and "all_batchnorm=True" in message
-    assert not messages(lambda: module.configure_model(quiet, all_batchnorm=False))
-    assert not messages(lambda: module.configure_model(adapted, all_batchnorm=True))
+def test_other_batchnorms_beside_batchnorm2d_adapt_their_statistics(module, kind):
+    default, left, trained = (small(kind=kind, first=nn.BatchNorm2d) for _ in range(3))
+    module.configure_model(default)
+    module.configure_model(left, all_batchnorm=False)
+    module.configure_model(trained, all_batchnorm=True)
     assert "bn.running_mean" in left.state_dict() and type(left.bn) is kind
-    assert hasattr(adapted.bn, "source_mean") or hasattr(adapted.bn, "estimate")
+    assert hasattr(default.bn, "source_mean") or hasattr(default.bn, "estimate")
     if module is not bn_adapt:
-        assert "bn.weight" in module.collect_params(adapted)[1] and adapted.bn.weight.requires_grad
+        assert "bn.weight" in module.collect_params(trained)[1]
     if module in (tent, eta, sar, come, cema, augr, rotta, tea, tribe):
-        assert module.collect_params(left)[1] == ["first.weight", "first.bias"]
+        assert module.collect_params(default)[1] == ["first.weight", "first.bias"]
 
 
-def test_all_batchnorm_gives_the_logits_of_train_mode_and_takes_a_single_row():
+def test_batchnorm1d_gives_the_logits_of_train_mode_and_takes_a_single_row():
     model = nn.Sequential(small(first=nn.BatchNorm2d), nn.BatchNorm1d(10))
     expected = deepcopy(model).train()(X)
-    method = host("tent", tent.configure_model(model, all_batchnorm=True))
+    method = host("tent", model)
     assert_close(method(X), expected)
     assert method(X[:1]).isfinite().all()
-
-
-def test_a_models_own_attribute_is_not_taken_for_the_mark_of_an_adapted_layer():
-    model = small()
-    model.adapted = model.conv.adapted = False
-    assert tent.collect_params(prepared(tent, model, 0.1)[0])[1] == ["bn.weight", "bn.bias"]
-
-
-def confident():
-    model = small()
-    model.fc.weight.data *= 10
-    return model
-
-
-@pytest.mark.parametrize(
-    ("build", "argument", "remedy"),
-    [
-        (lambda **options: host("sar", confident(), **options), "reset_constant_em", 0),
-        (lambda **options: host("eta", confident(), **options), "d_margin", 0.4),
-        (
-            lambda d_margin=0.05: small_cema(confident(), reference=small(), d_margin=d_margin),
-            "d_margin",
-            0.4,
-        ),
-    ],
-    ids=["sar", "eta", "cema"],
-)
-def test_defaults_that_stop_learning_on_few_classes_warn_once(build, argument, remedy):
-    batches = [torch.cat(fixture.batches(0, 4))] * 4
-    method, mended = build(), build(**{argument: remedy})
-    (message,) = messages(lambda: [method(x) for x in batches])
-    assert argument in message
-    assert not messages(lambda: [mended(x) for x in batches[:3]]) and learns(mended, batches[:1])
-
-
-@pytest.mark.parametrize("name", ["sar", "eta"])
-def test_the_defaults_are_quiet_on_many_classes(name):
-    method = host(name)
-    assert not messages(lambda: [method(x) for x in BATCHES])

@@ -153,7 +153,7 @@ def test_logits_that_are_not_finite_are_reported(trta):
         ("", "Net.forward = lambda self, x: x[:, 0]", "", "returns the shape (2, 8, 8)"),
         ("", "def build(): return nn.Linear(5, 2)", "", "fails on images of shape (2, 3, 8, 8)"),
         ("--image-size 9", "", "", "net.py, line 9: RuntimeError"),
-        ("--set scale=0", "", "", "mine.py, line 8: ZeroDivisionError"),
+        ("--set scale=0 --set min_batch=1", "", "", "mine.py, line 8: ZeroDivisionError"),
         ("--set scael=2", "", "", "did you mean 'scale'"),
         ("--method net.py:build", "", "", "must be an nn.Module class"),
         ("", "", "Mine.__init__ = lambda self, model, rate: None", "missing a required argument"),

@@ -51,6 +51,18 @@ def test_preset_expands_into_valid_runs(name, monkeypatch):
             assert is_live == run.entry["row"].endswith("live")
 
 
+def test_the_papers_presets_name_the_papers_rules_and_constants():
+    for name in PAPERS:
+        for run in expand(name).values():
+            named, host = run.settings.set, run.settings.method.partition("+")[0]
+            assert host == "source" or named["min_batch"] == 1
+            few_classes = run.settings.dataset in ("imagenet-r", "cifar100-c")
+            if few_classes and host == "sar":
+                assert named["reset_constant_em"] == 0.2
+            if run.settings.dataset == "imagenet-r" and host in ("eta", "cema"):
+                assert named["d_margin"] == 0.05
+
+
 def test_published_rows_agree_with_their_means_or_are_marked():
     checked, wrong = 0, set()
     for name in PAPERS:
@@ -107,9 +119,13 @@ def test_lpr_presets_run_in_line_as_its_code_did():
     table = expand("lpr-table1")
     lpr = table["LPR", "ImageNet-C"].settings
     assert (lpr.delay, lpr.order, lpr.protocol, lpr.no_normalize) == (0, 0, "continual", True)
-    assert (lpr.set, lpr.subset) == ({"variant": "released"}, "robustbench")
+    assert (lpr.set, lpr.subset) == ({"min_batch": 1, "variant": "released"}, "robustbench")
     assert table["LPR", "CIFAR-100-C"].settings.subset is None
-    assert table["CoTTA", "ImageNet-3DCC"].settings.set == {"affine_only": True, "symmetric": False}
+    assert table["CoTTA", "ImageNet-3DCC"].settings.set == {
+        "affine_only": True,
+        "symmetric": False,
+        "min_batch": 1,
+    }
     assert ("RoTTA", "ViT-B") not in expand("lpr-table3")
 
 

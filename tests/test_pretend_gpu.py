@@ -201,6 +201,7 @@ WAITS = {  # for one update, at most
     **{"bn_adapt": 0, "t3a": 2, "lame": 3, "tea": 5, "foa": 8, "roid": 8, "lens": 2},
     **{"cotta": 10, "rmt": 10, "tribe": 10, "rotta": 45},  # RoTTA takes 8 steps here
 }
+UNIT_RANGE = ("lpr_fim", "cotta", "rotta", "rmt", "tribe", "roid")
 WAITS |= {f"{name}+{plug}": 2 * WAITS[name] + 3 for name in HOSTS for plug in ("kd", "augr")}
 
 
@@ -211,11 +212,13 @@ def test_a_method_has_no_race_serves_without_waiting_and_seldom_waits(gpu, name,
     threaded = not hasattr(method, "inline_only")
     with trta_runner.TRTA(method, delay=int(threaded)) as runner:
         learning = runner._streams.adapter if threaded else gpu.default
+        checked = name.partition("+")[0] in UNIT_RANGE  # once, in the first call
         for x in stream:
             gpu.default.waits = learning.waits = 0
             logits = runner(x)
             settle(runner)
-            assert not threaded or gpu.default.waits == runner._streams.server.waits == 0
+            assert not threaded or gpu.default.waits == 0
+            assert not threaded or runner._streams.server.waits == checked
             assert learning.waits <= WAITS[name] + threaded  # the runner waits once, at the end
             assert logits.is_cuda and logits.isfinite().all()
         runner.reset()

@@ -75,6 +75,7 @@ def rows():
 
 def test_a_result_has_its_promised_keys_and_repeats_exactly(trta):
     flags = "--method", "lpr_fim+augr", "--delay", 2, "--lr", 0.01, "--batch-size", 2, "--seed", 3
+    flags += "--set", "min_batch=1"
     result, predictions = trta(*flags), rows()
     assert (result["format"], result["images"], result["updates"]) == (1, 12, 4)
     assert [(d["name"], d["images"], d["updates"]) for d in result["domains"]] == [
@@ -167,6 +168,7 @@ def test_reference_modes(trta, method, mode):
 def test_protocols_reset_continue_or_freeze(trta, home):
     def snow(*flags, names="fog,snow"):
         dataset = "imagenet-c", home, "--corruption", names
+        flags += "--set", "min_batch=1"
         return trta("--delay", 1, "--lr", 0.5, *flags, dataset=dataset)["domains"][-1]
 
     assert snow()["pmi"] == snow(names="snow")["pmi"]

@@ -140,7 +140,7 @@ def settle(runner):
 def tiny_tent(device="cpu", delay=lambda: None):
     torch.manual_seed(0)
     layers = nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 5)
-    model = tent.configure_model(nn.Sequential(*layers).to(device))
+    model = tent.configure_model(nn.Sequential(*layers).to(device), min_batch=1)
     method = tent.Tent(model, torch.optim.SGD(tent.collect_params(model)[0], lr=0.01, momentum=0.9))
     method.register_forward_pre_hook(lambda *_: delay())
     return method
@@ -623,7 +623,7 @@ def test_a_model_from_torch_compile_is_served_compiled(priority):
     with TRTA(method, 1, priority) as runner:
         for x in torch.rand(3, 2, 4):
             assert_close(runner(x), twin(x))
-    assert threads.count(threading.current_thread()) == 3
+    assert threads.count(threading.current_thread()) == 3 + 1  # and `check`, in the first call
 
 
 def test_other_peoples_methods_publish_their_buffers():
@@ -714,11 +714,12 @@ def test_frames_of_too_many_sizes_draw_a_warning_and_no_backlog():
 def test_frames_are_served_in_the_models_precision(dtype, tracked):
     if dtype == torch.float16 and torch.__version__ < "2.2":
         pytest.skip("no float16 convolution on a CPU")
-    model = fixture.resnet(0).to(dtype)
+    model = fixture.resnet(0)
     if not tracked:  # as the official Tent leaves it
         model.bn1.track_running_stats = False
         model.bn1.running_mean = model.bn1.running_var = None
     method, x = host("tent", model, lr=0), BATCHES[0].to(dtype)
+    model.to(dtype)  # behind Tent's back, as it refuses 16 bits; the runner does not
     with TRTA(method, delay=1, adapt_batch=32) as runner:
         runner(x)
         served, whole = torch.cat([runner(frame) for frame in x.split(4)]), method.model(x)

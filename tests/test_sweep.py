@@ -285,6 +285,7 @@ def test_own_files_are_announced_and_a_dry_run_runs_none(trta, own):
 
 def test_own_files_count_by_their_contents(trta, own, tmp_path):
     line, code = own
+    line += " --set min_batch=1"
     status, text = trta(line)
     assert status == 0, text
     guided, copied, original = saved(tmp_path / "out")

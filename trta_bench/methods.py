@@ -256,6 +256,9 @@ def choose(
         raise ValueError(f"{name} needs a second model: use --ref-mode adapt or frozen")
     recipe = entry.cifar if cifar else entry.imagenet
     arguments = deal(given or {}, name, entry, plugin)
+    configure = entry.helper("configure_model")
+    if configure and "min_batch" in settable(configure):  # smaller batches are gathered
+        update_size = max(update_size, arguments.configure_model.get("min_batch", 32))
     derived = {"seed": seed, "batch_size": update_size}
     usual = {key: value for key, value in derived.items() if entry.takes(key)}
     usual |= recipe.options | (entry.cifar10 if cifar == 10 else {})
@@ -303,6 +306,8 @@ def deal(given: dict[str, Any], method: str, entry: Entry, plugin: Any) -> Argum
         for name, kinds in settable(taker).items()
     }
     for name, value in given.items():
+        if (name, value) == ("min_batch", 1) and name not in known:
+            continue  # this method has no other rule for small batches
         require_known(name, list(known), f"argument of {method}")
         target, kinds = known[name]
         if type(value) not in kinds and not (type(value) is int and float in kinds):

@@ -75,11 +75,13 @@ def defaults_have_changed(settings: Values, request: Values) -> bool:
     if settings.get("guard"):
         return True
     small = (settings["adapt_batch"] or settings["batch_size"] or 64) < 32
-    if small and method not in ("bn_adapt", "lame", "t3a", "foa") and "set.min_batch" not in named:
+    if small and method not in ("bn_adapt", "rotta", "t3a") and "set.min_batch" not in named:
         return True
     few_classes = dataset in ("imagenet-r", "imagenet-a", "folder")
     if method == "sar" and (few_classes or dataset.startswith("cifar")):
         return "set.reset_constant_em" not in named
+    if method == "cotta":
+        return few_classes and "set.confidence_threshold" not in named
     return method in ("eta", "eata", "cema") and few_classes and "set.d_margin" not in named
 
 

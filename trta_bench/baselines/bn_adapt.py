@@ -11,18 +11,15 @@ Departures from that code (github.com/qinenergy/cotta):
 - A layer that sees a single value per channel falls back on the source statistics.
 """
 
-from copy import deepcopy
 from typing import Any
-from warnings import warn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 __all__ = ["BNAdapt", "configure_model"]
 
 FORMAT = 1  # of state_dict()
-NORMS = (nn.BatchNorm2d,)
-BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class BNAdapt(nn.Module):
@@ -30,13 +27,14 @@ class BNAdapt(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        layers = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
+        layers = [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
         if not layers:
             raise ValueError("nothing to adapt: BN Adapt needs a model with BatchNorm")
         stored = [layer for layer in layers if layer.track_running_stats]
-        if stored == layers or any(isinstance(layer, NORMS) for layer in stored):
+        if stored == layers or any(isinstance(layer, nn.BatchNorm2d) for layer in stored):
             raise ValueError("nothing to adapt: call configure_model(model) first")
         self.model = model.eval()
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
@@ -53,15 +51,15 @@ class BNAdapt(nn.Module):
         return {"format": FORMAT}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        checked(state)
+        """There is nothing to restore."""
+
+
+# Preparing the model.
 
 
 def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
     """In place: freeze everything, and use test-batch statistics, with dropout off."""
-    if all_batchnorm is None and not any(isinstance(layer, NORMS) for layer in model.modules()):
-        all_batchnorm = True  # the model has nothing else to adapt
-    for layer in choose_batchnorms(model, all_batchnorm):
-        layer.adapted = True
+    for layer in find_batchnorms(model, all_batchnorm):
         if layer.track_running_stats:
             layer.register_buffer("source_mean", layer.running_mean, persistent=False)
             layer.register_buffer("source_var", layer.running_var, persistent=False)
@@ -71,39 +69,77 @@ def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.M
     return model.eval().requires_grad_(False)
 
 
-def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
-    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
-    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
-    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
-    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
-    if left and all_batchnorm is None:
-        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
-        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
-    return chosen
+def find_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """The BatchNorm layers whose statistics will adapt."""
+    if all_batchnorm is False:
+        return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for name, layer in model.named_modules():
+        if "FrozenBatchNorm" in type(layer).__name__:
+            raise ValueError(
+                f"{name} is a {type(layer).__name__}, which cannot adapt: replace it with"
+                " nn.BatchNorm2d, or leave it frozen with all_batchnorm=False"
+            )
+    return [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
+
+
+# Small batches.
 
 
 def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
-    """Use the batch's statistics (None), unless one value per channel leaves it without any."""
+    """The batch's own statistics (None), unless it has just one value a channel."""
     alone = inputs[0].numel() == layer.num_features
     layer.running_mean = layer.source_mean if alone else None
     layer.running_var = layer.source_var if alone else None
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
-    )
+# Predictions and gradients.
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
+
+
+# Copies and checkpoints.
+
+
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape

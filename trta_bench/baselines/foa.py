@@ -14,6 +14,8 @@ Departures from the authors' code (github.com/mr-eggplant/FOA):
   settings fail with so few, so 6 or fewer get settings of ours (`new_search`), whose accuracy on
   ImageNet is unmeasured.
 - The model is left holding the winning prompt, and NumPy's global generator is left as it was.
+- Batches under 32 are predicted at once, and learned from once they add up to 32.
+  `configure_model(model, min_batch=1)` turns that off.
 - A batch of fewer than two images, or one with non-finite logits, is predicted only.
 - A checkpoint holds each batch's fitness values, and loading it replays the search from them:
   `cma` itself can only be pickled, and unpickling can run arbitrary code.
@@ -61,6 +63,9 @@ class FOA(nn.Module):
         self.model = PromptedViT(model, prompt_tokens).eval()
         self.candidates, self.lambda_statistics, self.seed = candidates, lambda_statistics, seed
         self.register_buffer("running_mean", torch.zeros_like(self.model.shift), persistent=False)
+        self.min_batch = min_batch_of(model)
+        self.waiting: list[Tensor] = []  # the images of smaller batches
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
         self.reset()
         std, mean = source_statistics(self.model, source)
         self.register_buffer("source_std", std)
@@ -69,6 +74,11 @@ class FOA(nn.Module):
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
         """Logits under the prompt that suits this batch best, with earlier batches' shift."""
+        if len(x) < self.min_batch:
+            return gather(self, x)
+        return self.forward_and_adapt(x)
+
+    def forward_and_adapt(self, x: Tensor) -> Tensor:
         incumbent = self.model.run(x, self.model.prompt)
         if len(x) < 2 or not math.isfinite(self.fitness(*incumbent)):
             return self.model.shifted(incumbent[0])
@@ -79,7 +89,8 @@ class FOA(nn.Module):
 
         width = len(self.running_mean)
         finals = [run[1][:, -width:] for run, f in zip(runs, fitness, strict=True) if f < math.inf]
-        self.running_mean.lerp_(torch.cat(finals).mean(0), 0.1 if len(self.history) > 1 else 1.0)
+        mean = torch.cat(finals).mean(0).to(self.running_mean)
+        self.running_mean.lerp_(mean, 0.1 if len(self.history) > 1 else 1.0)
         self.model.shift.copy_(self.source_mean[-width:] - self.running_mean)
         return logits
 
@@ -108,6 +119,11 @@ class FOA(nn.Module):
     def as_prompt(self, solution: Any) -> Tensor:
         return torch.as_tensor(solution).to(self.model.prompt).view_as(self.model.prompt)
 
+    @torch.inference_mode(False)
+    def check(self, x: Tensor, output: Any = None) -> None:
+        """Fail now on what an update would refuse. The runner calls this on its first batch."""
+        probe(self.model.network, x)
+
     def reset(self) -> None:
         """Forget everything but the source statistics."""
         prompt, patch = self.model.prompt, self.model.network.patch_embed.patch_size
@@ -118,6 +134,7 @@ class FOA(nn.Module):
         self.running_mean.zero_()
         self.search = new_search(prompt.numel(), self.candidates, self.seed)
         self.history: list[list[float]] = []
+        self.waiting = []
 
     def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
@@ -132,12 +149,12 @@ class FOA(nn.Module):
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        state = checked(state)
+        state = deepcopy(state)
         self.reset()
         self.running_mean.copy_(state["running_mean"])
         for fitness in state["history"]:
             self.select(self.propose(len(fitness) - 1), fitness)
-        if not torch.allclose(self.model.prompt.cpu(), state["prompt"].cpu(), atol=1e-4):
+        if not torch.allclose(self.model.prompt, state["prompt"].to(self.model.prompt), atol=1e-4):
             warnings.warn(
                 "the saved prompt is restored, but its search could not be replayed exactly: "
                 "use the seed, `cma` version and linear algebra library that it was saved with",
@@ -169,7 +186,7 @@ class PromptedViT(nn.Module):
     def shifted(self, logits: Tensor) -> Tensor:
         """The head is linear, so the shift can be applied after it."""
         with torch.autocast(logits.device.type, enabled=False):
-            return logits + F.linear(self.shift, last_linear(self.network).weight.float())
+            return logits + F.linear(self.shift.float(), last_linear(self.network).weight.float())
 
     def run(self, x: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
         """Unshifted logits, and the normalized class token after each block: (B, blocks * D)."""
@@ -197,6 +214,8 @@ def source_statistics(model: PromptedViT, source: Source | None) -> tuple[Tensor
     count, sums = 0, torch.zeros((), dtype=torch.float64)
     for batch in () if source is None else iterate(source):
         images = batch if isinstance(batch, Tensor) else batch[0]
+        if not count:
+            probe(model.network, images.to(model.prompt.device))
         features = model.run(images.to(model.prompt.device), model.prompt[:0])[1].cpu().double()
         count, sums = count + len(images), sums + torch.stack([features, features**2]).sum(1)
     if count < 2 or not sums.isfinite().all():
@@ -232,11 +251,6 @@ def seeded_numpy(*seed: int) -> Iterator[None]:
         numpy.random.set_state(state)
 
 
-def configure_model(model: nn.Module) -> nn.Module:
-    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics."""
-    return model.eval().requires_grad_(False)
-
-
 def iterate(source: Iterable[Any]) -> Iterator[Any]:
     """Start a pass over `source`. Unguarded, a DataLoader would draw from the global generator."""
     with torch.random.fork_rng(devices=[]):
@@ -251,14 +265,6 @@ def last_linear(model: nn.Module) -> nn.Linear:
     return layers[-1]
 
 
-def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """What leaves the model, (B, C), and what enters its head, (B, D)."""
-    seen: list[Tensor] = []
-    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = predict(model, x, maps=False)
-    return logits, seen[-1].flatten(1).float()
-
-
 def require_at_least(least: int, **values: float) -> None:
     for name, value in values.items():
         if not value >= least:
@@ -270,17 +276,100 @@ def softmax_entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+# Preparing the model.
+
+
+def configure_model(model: nn.Module, min_batch: int = 32) -> nn.Module:
+    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics.
+
+    `min_batch=1` treats a small batch like any other, as the published method does.
+    """
+    model.min_batch = min_batch  # type: ignore[assignment]
+    return model.eval().requires_grad_(False)
+
+
+# Small batches.
+
+
+def min_batch_of(model: nn.Module) -> int:
+    """What `configure_model` was given, even if the model has been wrapped since."""
+    return max(getattr(part, "min_batch", 1) for part in model.modules())
+
+
+def gather(method: Any, x: Tensor, extra_loss: Any = None) -> Tensor:
+    """Steps on a few images collapse the model. Predict them now, and learn once they add up."""
+    if not method.waiting:
+        method.check(x)
+    with torch.no_grad():
+        logits = predict(method.model, x)
+    if usable(logits):
+        if extra_loss:
+            raise ValueError(f"extra_loss needs at least min_batch={method.min_batch} images")
+        method.waiting.extend(x.detach().clone())
+    if len(method.waiting) >= method.min_batch:
+        images, method.waiting = method.waiting, []
+        method.forward_and_adapt(stack(images, like=x))
+    return logits
+
+
+def stack(images: list[Tensor], like: Tensor) -> Tensor:
+    """Stored images as one batch, with the size, type and device of the batch `like`."""
+    size, rows = like.shape[2:], [image.to(like)[None] for image in images]
+    return torch.cat(
+        [x if x.shape[2:] == size else F.interpolate(x, size, mode="area") for x in rows]
     )
+
+
+# Predictions and gradients.
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
+
+
+def classify(model: nn.Module, x: Tensor) -> Tensor:
+    """`predict`, for a rule that needs one prediction an image."""
+    logits = predict(model, x)
+    if logits.ndim > 2:
+        raise ValueError(f"the model returned a map, {tuple(logits.shape)}, not (batch, classes)")
+    return logits
+
+
+@torch.inference_mode(False)  # also turns gradients on
+def probe(model: nn.Module, x: Tensor) -> Tensor:
+    """`classify` two of the images with autograd on, which `are_probabilities` needs."""
+    return classify(model, x[:2].clone().requires_grad_(x.is_floating_point())).detach()
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What leaves the model, (B, C), and what enters its head, (B, D)."""
+    seen: list[Tensor] = []
+    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = classify(model, x)
+    return logits, seen[-1].flatten(1).float()
 
 
 def per_class(logits: Tensor) -> Tensor:
@@ -289,8 +378,29 @@ def per_class(logits: Tensor) -> Tensor:
     return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+def usable(logits: Tensor) -> bool:
+    """Whether there is anything to learn from. One NaN would spoil every later prediction."""
+    return logits.numel() > 0 and bool(logits.isfinite().all())
+
+
+# Copies and checkpoints.
+
+
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape

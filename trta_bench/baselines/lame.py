@@ -11,11 +11,12 @@ fixed-point iteration trades staying near the network's output against agreeing 
 This is the version in FOA's code (github.com/mr-eggplant/FOA), with a symmetric kNN affinity;
 the authors' own (github.com/fiveai/LAME) defaults to an RBF kernel. Departures from the former:
 - Log-probabilities are returned, so that they can be used as logits.
+- In a batch under 32, neighbours are mostly of other classes, so it is left uncorrected.
+  `configure_model(model, min_batch=1)` turns that off.
 - An image is never its own neighbour, even beside a duplicate.
 - An image with non-finite logits is left out, so it cannot spoil the rest of its batch.
 """
 
-from copy import deepcopy
 from typing import Any
 
 import torch
@@ -37,14 +38,21 @@ class LAME(nn.Module):
         require_at_least(1, neighbors=neighbors, max_steps=max_steps)
         last_linear(model)  # fail now, not on the first batch
         self.model, self.neighbors, self.max_steps = model.eval(), neighbors, max_steps
+        self.min_batch, self.probed = min_batch_of(model), False
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
         """ln Y, the logarithm of the corrected probabilities; for a single logit, the log-odds."""
+        if not self.probed:
+            probe(self.model, x)
+            self.probed = True
         logits, features = logits_and_features(self.model, x)
         z = per_class(logits).cpu()  # each step's test for convergence would wait for a GPU
         finite = z.isfinite().all(1)
-        if finite.any():
+        if len(x) < self.min_batch:
+            z = z.log_softmax(1)
+        elif finite.any():
             with torch.autocast("cpu", enabled=False):
                 z[finite] = self.correct(z[finite], self.affinity(features.cpu()[finite]))
         return (z if z.shape == logits.shape else z.diff().view(logits.shape)).to(logits)
@@ -80,12 +88,7 @@ class LAME(nn.Module):
         return {"format": FORMAT}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        checked(state)
-
-
-def configure_model(model: nn.Module) -> nn.Module:
-    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics."""
-    return model.eval().requires_grad_(False)
+        """There is nothing to restore."""
 
 
 def last_linear(model: nn.Module) -> nn.Linear:
@@ -96,31 +99,82 @@ def last_linear(model: nn.Module) -> nn.Linear:
     return layers[-1]
 
 
-def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """What leaves the model, (B, C), and what enters its head, (B, D)."""
-    seen: list[Tensor] = []
-    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = predict(model, x, maps=False)
-    return logits, seen[-1].flatten(1).float()
-
-
 def require_at_least(least: int, **values: float) -> None:
     for name, value in values.items():
         if not value >= least:
             raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
-    )
+# Preparing the model.
+
+
+def configure_model(model: nn.Module, min_batch: int = 32) -> nn.Module:
+    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics.
+
+    `min_batch=1` treats a small batch like any other, as the published method does.
+    """
+    model.min_batch = min_batch  # type: ignore[assignment]
+    return model.eval().requires_grad_(False)
+
+
+# Small batches.
+
+
+def min_batch_of(model: nn.Module) -> int:
+    """What `configure_model` was given, even if the model has been wrapped since."""
+    return max(getattr(part, "min_batch", 1) for part in model.modules())
+
+
+# Predictions and gradients.
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
+
+
+def classify(model: nn.Module, x: Tensor) -> Tensor:
+    """`predict`, for a rule that needs one prediction an image."""
+    logits = predict(model, x)
+    if logits.ndim > 2:
+        raise ValueError(f"the model returned a map, {tuple(logits.shape)}, not (batch, classes)")
+    return logits
+
+
+@torch.inference_mode(False)  # also turns gradients on
+def probe(model: nn.Module, x: Tensor) -> Tensor:
+    """`classify` two of the images with autograd on, which `are_probabilities` needs."""
+    return classify(model, x[:2].clone().requires_grad_(x.is_floating_point())).detach()
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What leaves the model, (B, C), and what enters its head, (B, D)."""
+    seen: list[Tensor] = []
+    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = classify(model, x)
+    return logits, seen[-1].flatten(1).float()
 
 
 def per_class(logits: Tensor) -> Tensor:
@@ -129,8 +183,24 @@ def per_class(logits: Tensor) -> Tensor:
     return z if z.shape[1] > 1 else torch.cat([torch.zeros_like(z), z], 1)
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+# Copies and checkpoints.
+
+
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape

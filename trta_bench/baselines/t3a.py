@@ -41,11 +41,16 @@ class T3A(nn.Module):
             require_at_least(1, supports_per_class=supports_per_class)
         self.model = PrototypeClassifier(model).eval()
         self.supports_per_class = supports_per_class
+        self.probed = False
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
         self.reset()
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
         """Logits from after the update: a batch helps to classify itself."""
+        if not self.probed:
+            self.check(x)
+            self.probed = True
         logits, features = logits_and_features(self.model.network, x)
         if usable(logits):
             self.adapt(per_class(logits), features)
@@ -60,6 +65,11 @@ class T3A(nn.Module):
         sums = supports.new_zeros(max(len(self.model.prototypes), 2), supports.shape[1])
         means = F.normalize(sums.index_add_(0, self.labels, self.supports))  # 0 without supports
         self.model.prototypes.copy_(means if len(self.model.prototypes) > 1 else means.diff(dim=0))
+
+    @torch.inference_mode(False)
+    def check(self, x: Tensor, output: Any = None) -> None:
+        """Fail now on what an update would refuse. The runner calls this on its first batch."""
+        probe(self.model.network, x)
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -81,7 +91,7 @@ class T3A(nn.Module):
         return {"format": FORMAT, "supports": [self.supports, self.labels, self.entropies]}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.supports, self.labels, self.entropies = checked(state)["supports"]
+        self.supports, self.labels, self.entropies = deepcopy(state)["supports"]
 
 
 class PrototypeClassifier(nn.Module):
@@ -104,7 +114,7 @@ class PrototypeClassifier(nn.Module):
     def score(self, logits: Tensor, features: Tensor) -> Tensor:
         """What takes the place of the head's `logits`."""
         with torch.autocast(features.device.type, enabled=False):
-            scores = features @ self.prototypes.T
+            scores = features @ self.prototypes.float().T
         return scores if logits.ndim == 2 else scores.view_as(logits)
 
 
@@ -116,25 +126,12 @@ def most_confident(labels: Tensor, entropies: Tensor, limit: int) -> Tensor:
     return order[regroup][rank < limit]
 
 
-def configure_model(model: nn.Module) -> nn.Module:
-    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics."""
-    return model.eval().requires_grad_(False)
-
-
 def last_linear(model: nn.Module) -> nn.Linear:
     """The classifier's head."""
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     if not layers:
         raise ValueError("cannot find the features: use a model that ends in an nn.Linear")
     return layers[-1]
-
-
-def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """What leaves the model, (B, C), and what enters its head, (B, D)."""
-    seen: list[Tensor] = []
-    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = predict(model, x, maps=False)
-    return logits, seen[-1].flatten(1).float()
 
 
 def require_at_least(least: int, **values: float) -> None:
@@ -148,17 +145,64 @@ def softmax_entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
-    )
+# Preparing the model.
+
+
+def configure_model(model: nn.Module) -> nn.Module:
+    """In place: freeze everything, with dropout off. BatchNorm keeps its source statistics."""
+    return model.eval().requires_grad_(False)
+
+
+# Predictions and gradients.
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
+
+
+def classify(model: nn.Module, x: Tensor) -> Tensor:
+    """`predict`, for a rule that needs one prediction an image."""
+    logits = predict(model, x)
+    if logits.ndim > 2:
+        raise ValueError(f"the model returned a map, {tuple(logits.shape)}, not (batch, classes)")
+    return logits
+
+
+@torch.inference_mode(False)  # also turns gradients on
+def probe(model: nn.Module, x: Tensor) -> Tensor:
+    """`classify` two of the images with autograd on, which `are_probabilities` needs."""
+    return classify(model, x[:2].clone().requires_grad_(x.is_floating_point())).detach()
+
+
+def logits_and_features(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """What leaves the model, (B, C), and what enters its head, (B, D)."""
+    seen: list[Tensor] = []
+    with last_linear(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = classify(model, x)
+    return logits, seen[-1].flatten(1).float()
 
 
 def per_class(logits: Tensor) -> Tensor:
@@ -172,8 +216,24 @@ def usable(logits: Tensor) -> bool:
     return logits.numel() > 0 and bool(logits.isfinite().all())
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+# Copies and checkpoints.
+
+
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape

@@ -17,22 +17,24 @@ Departures from the authors' code (github.com/yuanyige/tea):
   created on first use; `buffer_size=10_000` gives the full number. `reset()` forgets them too,
   and so does a change of image size.
 - GroupNorm and LayerNorm are trained too, and dropout stays off.
+- Batches under 32 are predicted with the source's statistics blended in, and learned from once
+  they add up to 32. `configure_model(model, min_batch=1)` turns both off.
 - An empty batch, or one with non-finite logits, chains or gradients, is not learned from.
 """
 
 from copy import deepcopy
 from typing import Any
-from warnings import warn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.optim import Optimizer
 
 __all__ = ["TEA", "collect_params", "configure_model"]
 
 FORMAT = 1  # of state_dict()
 NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.LayerNorm)
-BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 BUFFER_SLOTS, BUFFER_BYTES = 10_000, 2 * 10**9  # the default buffer stays within both
 
 
@@ -66,12 +68,20 @@ class TEA(nn.Module):
         self.seed, self.generator = seed, torch.Generator()
         self.model_state = copy_trained(model)
         self.optimizer_state = deepcopy(optimizer.state_dict())
+        self.min_batch = min_batch_of(model)
+        self.waiting: list[Tensor] = []  # the images of smaller batches
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
         self.reset()
 
     @torch.inference_mode(False)  # also turns gradients on
     def forward(self, x: Tensor) -> Tensor:
         """Logits from after the step."""
-        logits = predict(self.model, x.clone())  # autograd cannot save an inference tensor
+        if len(x) < self.min_batch:
+            return gather(self, x)
+        return self.forward_and_adapt(x)
+
+    def forward_and_adapt(self, x: Tensor) -> Tensor:
+        logits = predict(self.model, x)
         if not usable(logits):
             return logits.detach()
         loss = energy(logits).mean() - energy(self.model(self.sample(x)).float()).mean()
@@ -117,16 +127,29 @@ class TEA(nn.Module):
             self.buffer = torch.empty(size, *image.shape)
             self.filled = torch.zeros(size, dtype=torch.bool)
 
+    @torch.inference_mode(False)
+    def check(self, x: Tensor, output: Any = None) -> None:
+        """Fail now on what an update would refuse. The runner calls this on its first batch."""
+        predict(self.model, x[:2])
+
     def reset(self) -> None:
         """Forget everything that was learned, and the chains."""
         self.model.load_state_dict(self.model_state, strict=False)
         self.optimizer.load_state_dict(deepcopy(self.optimizer_state))
         self.generator.manual_seed(self.seed)
         self.buffer, self.filled = torch.empty(0), torch.empty(0, dtype=torch.bool)
+        self.waiting = []
 
     def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Behind `.to()`. Reloading the optimizer's state moves it to its parameters."""
+        super()._apply(*args, **kwargs)
+        require_float32(self.model)
+        self.optimizer.load_state_dict(self.optimizer.state_dict())
+        return self
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
@@ -139,7 +162,7 @@ class TEA(nn.Module):
 
     @torch.inference_mode(False)  # later updates write to these tensors
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        state = checked(state)
+        state = deepcopy(state)
         self.optimizer.load_state_dict(state["optimizer"])
         self.generator.set_state(state["generator"].cpu())
         self.filled = state["filled"].cpu()
@@ -152,69 +175,9 @@ def energy(logits: Tensor) -> Tensor:
     return -per_class(logits).logsumexp(1)
 
 
-def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
-    """In place: train normalization layers only, on test-batch statistics, with dropout off."""
-    if all_batchnorm is None and not any(isinstance(layer, NORMS) for layer in model.modules()):
-        all_batchnorm = True  # the model has nothing else to adapt
-    for layer in choose_batchnorms(model, all_batchnorm):
-        layer.adapted = True
-        if layer.track_running_stats:
-            layer.register_buffer("source_mean", layer.running_mean, persistent=False)
-            layer.register_buffer("source_var", layer.running_var, persistent=False)
-            del layer.running_mean, layer.running_var  # from here on they are plain attributes
-            layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
-            layer.register_forward_pre_hook(choose_statistics)
-    model.eval().requires_grad_(False)
-    for layer in filter(adaptable, model.modules()):
-        layer.requires_grad_(True)
-    return model
-
-
-def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
-    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
-    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
-    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
-    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
-    if left and all_batchnorm is None:
-        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
-        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
-    return chosen
-
-
-def adaptable(layer: nn.Module) -> bool:
-    return isinstance(layer, NORMS) or isinstance(layer, BATCHNORMS) and hasattr(layer, "adapted")
-
-
-def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
-    """Use the batch's statistics (None), unless one value per channel leaves it without any."""
-    alone = inputs[0].numel() == layer.num_features
-    layer.running_mean = layer.source_mean if alone else None
-    layer.running_var = layer.source_var if alone else None
-
-
-def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
-    """The scales and shifts of the normalization layers, and their names."""
-    found = {
-        name: parameter
-        for prefix, layer in model.named_modules()
-        if adaptable(layer)
-        for name, parameter in layer.named_parameters(prefix, recurse=False)
-    }
-    if not found:
-        raise ValueError("nothing to adapt: use a model with BatchNorm, GroupNorm or LayerNorm")
-    return list(found.values()), list(found)
-
-
 def spawn(generator: torch.Generator, device: torch.device) -> torch.Generator:
     """A generator on `device` for large draws, seeded so that only its parent needs saving."""
     return torch.Generator(device).manual_seed(int(torch.randint(2**62, (), generator=generator)))
-
-
-def require_configured(model: nn.Module) -> None:
-    """Fail unless something is trained and BatchNorm uses the batch's statistics."""
-    stored = any(isinstance(m, nn.BatchNorm2d) and m.track_running_stats for m in model.modules())
-    if stored or not any(p.requires_grad for p in model.parameters()):
-        raise ValueError("the model is not ready to adapt: call configure_model(model) first")
 
 
 def require_at_least(least: int, **values: float) -> None:
@@ -229,17 +192,159 @@ def require_fractions(**values: float) -> None:
             raise ValueError(f"{name} must be between 0 and 1, not {value}")
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+# Preparing the model.
+
+
+def configure_model(
+    model: nn.Module, all_batchnorm: bool | None = None, min_batch: int = 32
+) -> nn.Module:
+    """In place: train normalization layers only, on test-batch statistics, with dropout off.
+
+    `all_batchnorm=True` trains every kind of BatchNorm; False leaves all but BatchNorm2d alone.
+    `min_batch=1` treats a small batch like any other, as the published method does.
+    """
+    batchnorms = find_batchnorms(model, all_batchnorm)
+    use_batch_statistics(batchnorms, min_batch)
+    trained = [layer for layer in model.modules() if isinstance(layer, NORMS)]
+    if all_batchnorm or not trained:
+        trained += batchnorms
+    model.eval().requires_grad_(False)
+    for layer in trained:
+        layer.requires_grad_(True)
+    model.min_batch = min_batch  # type: ignore[assignment]
+    return model
+
+
+def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
+    """The scales and shifts to be trained, and their names."""
+    found = {
+        name: parameter
+        for prefix, layer in model.named_modules()
+        if isinstance(layer, (BatchNorm, *NORMS))
+        for name, parameter in layer.named_parameters(prefix, recurse=False)
+        if parameter.requires_grad
+    }
+    if not found:
+        raise ValueError(
+            "nothing to adapt: configure a model with BatchNorm, GroupNorm or LayerNorm"
+        )
+    return list(found.values()), list(found)
+
+
+def require_configured(model: nn.Module) -> None:
+    """Fail unless something is trained and BatchNorm uses the batch's statistics."""
+    stored = any(isinstance(m, nn.BatchNorm2d) and m.track_running_stats for m in model.modules())
+    if stored or not any(p.requires_grad for p in model.parameters()):
+        raise ValueError("the model is not ready to adapt: call configure_model(model) first")
+    require_float32(model)
+
+
+def require_float32(model: nn.Module) -> None:
+    """In 16 bits, most steps would be rounded away."""
+    for name, p in model.named_parameters():
+        if p.requires_grad and p.element_size() < 4:
+            raise ValueError(f"{name} is {p.dtype}: keep float32 weights, and use torch.autocast")
+
+
+def find_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """The BatchNorm layers whose statistics will adapt."""
+    if all_batchnorm is False:
+        return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for name, layer in model.named_modules():
+        if "FrozenBatchNorm" in type(layer).__name__:
+            raise ValueError(
+                f"{name} is a {type(layer).__name__}, which cannot adapt: replace it with"
+                " nn.BatchNorm2d, or leave it frozen with all_batchnorm=False"
+            )
+    return [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
+
+
+def use_batch_statistics(batchnorms: list[Any], min_batch: int) -> None:
+    """Keep each layer's statistics aside, as `source_mean` and `source_var`."""
+    for layer in batchnorms:
+        layer.min_batch = min_batch
+        if layer.track_running_stats:
+            layer.register_buffer("source_mean", layer.running_mean, persistent=False)
+            layer.register_buffer("source_var", layer.running_var, persistent=False)
+            del layer.running_mean, layer.running_var  # from here on they are plain attributes
+            layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
+            layer.register_forward_pre_hook(choose_statistics)
+
+
+# Small batches.
+
+
+def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
+    """Before each pass. A small batch's statistics are noisy, so blend in the source's."""
+    (x,) = inputs
+    mean, var = None, None  # BatchNorm then uses the batch's own
+    if x.numel() <= layer.num_features:  # one value a channel has no variance
+        mean, var = layer.source_mean, layer.source_var
+    elif len(x) < layer.min_batch:
+        share = (len(x) / layer.min_batch) ** 0.5  # of the batch in the blend
+        mean, var = layer.source_mean.clone(), layer.source_var.clone()
+        F.batch_norm(x.detach(), mean, var, training=True, momentum=share)  # blends in place
+        var += (1 / share - 1) * (mean - layer.source_mean) ** 2  # the spread between the two
+    layer.running_mean, layer.running_var = mean, var
+
+
+def min_batch_of(model: nn.Module) -> int:
+    """What `configure_model` was given, even if the model has been wrapped since."""
+    return max(getattr(part, "min_batch", 1) for part in model.modules())
+
+
+def gather(method: Any, x: Tensor, extra_loss: Any = None) -> Tensor:
+    """Steps on a few images collapse the model. Predict them now, and learn once they add up."""
+    if not method.waiting:
+        method.check(x)
+    with torch.no_grad():
+        logits = predict(method.model, x)
+    if usable(logits):
+        if extra_loss:
+            raise ValueError(f"extra_loss needs at least min_batch={method.min_batch} images")
+        method.waiting.extend(x.detach().clone())
+    if len(method.waiting) >= method.min_batch:
+        images, method.waiting = method.waiting, []
+        method.forward_and_adapt(stack(images, like=x))
+    return logits
+
+
+def stack(images: list[Tensor], like: Tensor) -> Tensor:
+    """Stored images as one batch, with the size, type and device of the batch `like`."""
+    size, rows = like.shape[2:], [image.to(like)[None] for image in images]
+    return torch.cat(
+        [x if x.shape[2:] == size else F.interpolate(x, size, mode="area") for x in rows]
     )
+
+
+# Predictions and gradients.
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
 
 
 def per_class(logits: Tensor) -> Tensor:
@@ -256,12 +361,12 @@ def usable(logits: Tensor) -> bool:
 def backward(loss: Tensor, optimizer: Optimizer) -> bool:
     """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    eps = optimizer.param_groups[0].get("eps")
-    if isinstance(eps, float) and eps < 6e-8 and any(p.dtype == torch.float16 for p in params):
-        raise ValueError(f"eps={eps} is 0 in float16: use SGD, or float32 weights under autocast")
     optimizer.zero_grad()
     loss.backward(inputs=params)
     return bool(nn.utils.clip_grad_norm_(params, torch.inf).isfinite())  # clips nothing
+
+
+# Copies and checkpoints.
 
 
 def copy_trained(model: nn.Module) -> dict[str, Tensor]:
@@ -269,8 +374,21 @@ def copy_trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape

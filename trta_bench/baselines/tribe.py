@@ -16,6 +16,8 @@ Departures from the authors' code (github.com/Gorilla-Lab-SCUT/TRIBE):
 - One network plays all three roles. The per-class tables stay outside it, so a serving copy gets
   only the teacher's pooled statistics.
 - Dropout stays off, and an activation that timm has fused into a BatchNorm is kept.
+- Batches under 32 are predicted at once, and learned from once they add up to 32.
+  `configure_model(model, min_batch=1)` turns that off.
 - An empty batch, or one with non-finite logits, is predicted but not learned from. Non-finite
   statistics and gradients are not applied.
 """
@@ -25,19 +27,17 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
-from warnings import warn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.optim import Optimizer
 from torchvision.transforms.v2 import functional as vision
 
 __all__ = ["TRIBE", "collect_params", "configure_model"]
 
 FORMAT = 1  # of state_dict()
-NORMS = (nn.BatchNorm2d,)
-BATCHNORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class TRIBE(nn.Module):
@@ -69,17 +69,25 @@ class TRIBE(nn.Module):
         self.augment, self.seed, self.generator = augment, seed, torch.Generator()
         self.model_state = copy_trained(model) | {n: b.clone() for n, b in model.named_buffers()}
         self.optimizer_state = deepcopy(optimizer.state_dict())
+        self.min_batch = min_batch_of(model)
+        self.waiting: list[Tensor] = []  # the images of smaller batches
+        self._register_load_state_dict_pre_hook(check_checkpoint, with_module=True)
         self.reset()
 
     @torch.inference_mode(False)  # also turns gradients on
     def forward(self, x: Tensor) -> Tensor:
         """The teacher's logits from before the step."""
+        if len(x) < self.min_batch:
+            return gather(self, x)
+        return self.forward_and_adapt(x)
+
+    def forward_and_adapt(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            logits = predict(self.model, x, maps=False)
+            logits = classify(self.model, x)
         if usable(logits) and x.isfinite().all():
             if self.augment is None:
                 require_unit_range(x)
-            self.adapt(x.clone(), per_class(logits))  # autograd cannot save an inference tensor
+            self.adapt(x, per_class(logits))
         return logits
 
     def adapt(self, x: Tensor, logits: Tensor) -> None:
@@ -103,9 +111,12 @@ class TRIBE(nn.Module):
             for name, layer in self.layers.items():
                 layer.estimate = partial(self.balance, role, name, logits.shape[1], groups)
             if role == "anchor":
-                source = {name: value.to(x.device) for name, value in self.model_state.items()}
+                now = self.model.state_dict()  # tells where each tensor has been moved to
+                source = {
+                    name: value.to(now.get(name, x)) for name, value in self.model_state.items()
+                }
                 return per_class(torch.func.functional_call(self.model, source, (x,)).float())
-            return per_class(self.model(x).float())
+            return per_class(predict(self.model, x))
         finally:
             for layer in self.layers.values():
                 layer.estimate = None
@@ -144,16 +155,31 @@ class TRIBE(nn.Module):
     def view(self, x: Tensor) -> Tensor:
         return self.augment(x) if self.augment else random_view(x, self.generator)
 
+    @torch.inference_mode(False)
+    def check(self, x: Tensor, output: Any = None) -> None:
+        """Fail now on what an update would refuse. The runner calls this on its first batch."""
+        classify(self.model, x[:2])
+        if self.augment is None:
+            require_unit_range(x)
+
     def reset(self) -> None:
         """Forget everything that was learned."""
         self.model.load_state_dict(self.model_state, strict=False)
         self.optimizer.load_state_dict(deepcopy(self.optimizer_state))
         self.generator.manual_seed(self.seed)
         self.tables: dict[tuple[str, str], list[Tensor]] = {}
+        self.waiting = []
 
     def train(self, mode: bool = True) -> Any:
         """Stay in eval mode: dropout is always off, and adaptation always on."""
         return super().train(False)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Behind `.to()`. Reloading the optimizer's state moves it to its parameters."""
+        super()._apply(*args, **kwargs)
+        require_float32(self.model)
+        self.optimizer.load_state_dict(self.optimizer.state_dict())
+        return self
 
     def get_extra_state(self) -> dict[str, Any]:
         return {
@@ -164,7 +190,7 @@ class TRIBE(nn.Module):
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        state = checked(state)
+        state = deepcopy(state)
         self.optimizer.load_state_dict(state["optimizer"])
         self.generator.set_state(state["generator"].cpu())
         self.tables = state["tables"]
@@ -187,11 +213,6 @@ class EstimatingBN(nn.BatchNorm2d):
         scale = weight * (var + self.eps).rsqrt()  # F.batch_norm would pass these no gradient
         shift, shape = bias - mean * scale, [-1] + [1] * (x.ndim - 2)
         return act(torch.addcmul(shift.view(shape), x, scale.view(shape)).to(x.dtype))
-
-
-def softmax_entropy(logits: Tensor) -> Tensor:
-    """Entropy of each prediction, in nats: (B, C) -> (B,)."""
-    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
 
 
 def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
@@ -225,49 +246,11 @@ def random_view(x: Tensor, generator: torch.Generator) -> Tensor:
     return (view + 0.005 * noise).clamp(0, 1).to(x.dtype)
 
 
-def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
-    """In place: convert each BatchNorm, train only its scale and shift, and turn dropout off."""
-    if all_batchnorm is None and not any(isinstance(layer, NORMS) for layer in model.modules()):
-        all_batchnorm = True  # the model has nothing else to adapt
-    layers = choose_batchnorms(model, all_batchnorm)
-    if not layers:
-        raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
-    if not all(layer.track_running_stats for layer in layers):
-        raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
-    model.eval().requires_grad_(False)
-    for layer in layers:
-        layer.requires_grad_(True).__class__ = EstimatingBN  # keeps its name, tensors and hooks
-    return model
-
-
-def choose_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
-    """Each BatchNorm2d, and the other kinds if `all_batchnorm`. With None, warn of those left."""
-    found = [layer for layer in model.modules() if isinstance(layer, BATCHNORMS)]
-    chosen = [layer for layer in found if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
-    left = {type(m).__name__ for m in found if m not in chosen and m.track_running_stats}
-    if left and all_batchnorm is None:
-        remedy = "to adapt them, call configure_model(model, all_batchnorm=True)"
-        warn(f"{' and '.join(sorted(left))} layers keep source statistics: {remedy}", stacklevel=3)
-    return chosen
-
-
-def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
-    """The scales and shifts of the BatchNorm layers, and their names."""
-    found = {
-        name: parameter
-        for prefix, layer in model.named_modules()
-        if isinstance(layer, nn.BatchNorm2d)
-        for name, parameter in layer.named_parameters(prefix, recurse=False)
-    }
-    if not found:
-        raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
-    return list(found.values()), list(found)
-
-
 def estimating_layers(model: nn.Module) -> dict[str, EstimatingBN]:
     layers = {name: m for name, m in model.named_modules() if isinstance(m, EstimatingBN)}
     if not layers:
         raise ValueError("nothing to adapt: use a model with BatchNorm, after configure_model")
+    require_float32(model)
     return layers
 
 
@@ -285,21 +268,143 @@ def require_fractions(**values: float) -> None:
 
 def require_unit_range(x: Tensor) -> None:
     """The augmentation would clamp other images without a word."""
-    if ((x < -0.1) | (x > 1.1)).any():
+    if (x.isfinite() & ((x < -0.1) | (x > 1.1))).any():
         raise ValueError("images must be in [0, 1]: normalize inside the model, or pass `augment`")
 
 
-def predict(model: nn.Module, x: Tensor, maps: bool = True) -> Tensor:
-    """Float32 logits: (B, C), (B,) or, if `maps`, (B, C, ...). Anything else is refused."""
-    z = model(x)
-    if isinstance(z, Tensor) and (z.numel() == len(x) if z.ndim < 2 else maps or z.ndim == 2):
-        return z.float()
-    found = f"shape {tuple(z.shape)}" if isinstance(z, Tensor) else f"a {type(z).__name__}"
-    raise ValueError(
-        f"the model returned {found}, not (batch, classes) logits. Wrap it as Logits(model):\n"
-        "class Logits(torch.nn.Sequential):\n    def forward(self, x):\n"
-        "        return self[0](x)[0]  # or, in place of the last [0]: ['logits'], .mean((2, 3))"
+def softmax_entropy(logits: Tensor) -> Tensor:
+    """Entropy of each prediction, in nats: (B, C) -> (B,)."""
+    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+# Preparing the model.
+
+
+def configure_model(
+    model: nn.Module, all_batchnorm: bool | None = None, min_batch: int = 32
+) -> nn.Module:
+    """In place: convert each BatchNorm, train only scales and shifts, and turn dropout off.
+
+    `all_batchnorm=True` trains every kind of BatchNorm; False leaves all but BatchNorm2d alone.
+    `min_batch=1` treats a small batch like any other, as the published method does.
+    """
+    layers = find_batchnorms(model, all_batchnorm)
+    if not layers:
+        raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
+    if not all(layer.track_running_stats for layer in layers):
+        raise ValueError("BatchNorm has lost its source statistics: use a freshly loaded model")
+    trained = [layer for layer in layers if all_batchnorm or isinstance(layer, nn.BatchNorm2d)]
+    model.eval().requires_grad_(False)
+    for layer in trained or layers:
+        layer.requires_grad_(True)
+    for layer in layers:
+        layer.__class__ = EstimatingBN  # keeps its name, tensors and hooks
+    model.min_batch = min_batch  # type: ignore[assignment]
+    return model
+
+
+def collect_params(model: nn.Module) -> tuple[list[nn.Parameter], list[str]]:
+    """The scales and shifts of the BatchNorm layers, and their names."""
+    found = {
+        name: parameter
+        for prefix, layer in model.named_modules()
+        if isinstance(layer, nn.BatchNorm2d)
+        for name, parameter in layer.named_parameters(prefix, recurse=False)
+        if parameter.requires_grad
+    }
+    if not found:
+        raise ValueError("nothing to adapt: this method needs a model with BatchNorm")
+    return list(found.values()), list(found)
+
+
+def require_float32(model: nn.Module) -> None:
+    """In 16 bits, most steps would be rounded away."""
+    for name, p in model.named_parameters():
+        if p.requires_grad and p.element_size() < 4:
+            raise ValueError(f"{name} is {p.dtype}: keep float32 weights, and use torch.autocast")
+
+
+def find_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
+    """The BatchNorm layers whose statistics will adapt."""
+    if all_batchnorm is False:
+        return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for name, layer in model.named_modules():
+        if "FrozenBatchNorm" in type(layer).__name__:
+            raise ValueError(
+                f"{name} is a {type(layer).__name__}, which cannot adapt: replace it with"
+                " nn.BatchNorm2d, or leave it frozen with all_batchnorm=False"
+            )
+    return [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
+
+
+# Small batches.
+
+
+def min_batch_of(model: nn.Module) -> int:
+    """What `configure_model` was given, even if the model has been wrapped since."""
+    return max(getattr(part, "min_batch", 1) for part in model.modules())
+
+
+def gather(method: Any, x: Tensor, extra_loss: Any = None) -> Tensor:
+    """Steps on a few images collapse the model. Predict them now, and learn once they add up."""
+    if not method.waiting:
+        method.check(x)
+    with torch.no_grad():
+        logits = predict(method.model, x)
+    if usable(logits):
+        if extra_loss:
+            raise ValueError(f"extra_loss needs at least min_batch={method.min_batch} images")
+        method.waiting.extend(x.detach().clone())
+    if len(method.waiting) >= method.min_batch:
+        images, method.waiting = method.waiting, []
+        method.forward_and_adapt(stack(images, like=x))
+    return logits
+
+
+def stack(images: list[Tensor], like: Tensor) -> Tensor:
+    """Stored images as one batch, with the size, type and device of the batch `like`."""
+    size, rows = like.shape[2:], [image.to(like)[None] for image in images]
+    return torch.cat(
+        [x if x.shape[2:] == size else F.interpolate(x, size, mode="area") for x in rows]
     )
+
+
+# Predictions and gradients.
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    try:
+        output = model(x.clone())  # autograd cannot save a tensor made in inference mode
+    except RuntimeError as error:
+        if x.is_floating_point():
+            raise
+        raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
+    if not isinstance(output, Tensor):
+        raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
+    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+        raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
+    if are_probabilities(output):
+        raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
+    return output.float()
+
+
+def are_probabilities(output: Tensor) -> bool:
+    """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
+    operation = output.grad_fn
+    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+        if operation.name().startswith(("Softmax", "Sigmoid")):
+            return True
+        operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
+    return False
+
+
+def classify(model: nn.Module, x: Tensor) -> Tensor:
+    """`predict`, for a rule that needs one prediction an image."""
+    logits = predict(model, x)
+    if logits.ndim > 2:
+        raise ValueError(f"the model returned a map, {tuple(logits.shape)}, not (batch, classes)")
+    return logits
 
 
 def per_class(logits: Tensor) -> Tensor:
@@ -316,12 +421,12 @@ def usable(logits: Tensor) -> bool:
 def backward(loss: Tensor, optimizer: Optimizer) -> bool:
     """Give the optimizer's parameters fresh gradients, and tell whether those are finite."""
     params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-    eps = optimizer.param_groups[0].get("eps")
-    if isinstance(eps, float) and eps < 6e-8 and any(p.dtype == torch.float16 for p in params):
-        raise ValueError(f"eps={eps} is 0 in float16: use SGD, or float32 weights under autocast")
     optimizer.zero_grad()
     loss.backward(inputs=params)
     return bool(nn.utils.clip_grad_norm_(params, torch.inf).isfinite())  # clips nothing
+
+
+# Copies and checkpoints.
 
 
 def copy_trained(model: nn.Module) -> dict[str, Tensor]:
@@ -329,8 +434,21 @@ def copy_trained(model: nn.Module) -> dict[str, Tensor]:
     return {name: p.detach().clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
-def checked(state: dict[str, Any]) -> dict[str, Any]:
-    """A private copy of a saved state, if this file can read its format."""
-    if state.get("format") != FORMAT:
-        raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
-    return deepcopy(state)
+def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    found = saved.get(prefix + "_extra_state", {}).get("format")
+    if found != FORMAT:
+        raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
+    own = method.state_dict(prefix=prefix, keep_vars=True)
+    for key in sorted(own.keys() | {key for key in saved if key.startswith(prefix)}):
+        if key not in own and key.endswith(("running_mean", "running_var")):
+            del saved[key]  # from all_batchnorm=False: this layer now uses batch statistics
+        elif key not in own or key not in saved or differs(saved[key], own[key]):
+            raise ValueError(f"the checkpoint is of another network or method: see {key}")
+
+
+def differs(saved: Any, own: Any) -> bool:
+    """Frozen weights must be equal. Whatever is learned need only fit."""
+    if isinstance(own, nn.Parameter) and not own.requires_grad:
+        return not torch.equal(saved.to(own), own)
+    return isinstance(own, Tensor) and saved.shape != own.shape
