@@ -44,7 +44,8 @@ def require_unchanged(run: Run, result: Values | None = None) -> None:
             found[weights_name(spec, flags[f"{role}_weights"])] = digest
     for name, digest in found.items():
         if digest != expected[name]:
-            raise ValueError(f"{name} changed after the sweep began")
+            or_else = ", or are new at each call" if name.startswith(WEIGHTS) else ""
+            raise ValueError(f"{name} changed after the sweep began{or_else}")
 
 
 def weights_name(spec: userfiles.Spec, weights: str | None) -> str:
