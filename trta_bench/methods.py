@@ -107,6 +107,7 @@ METHODS = {
     "foa": Entry(".baselines.foa.FOA"),
 }
 PLUGINS = {"kd": augr.KD, "augr": augr.Plugin}
+EVERY_BATCH = {"min_batch": 1}  # the published rules: no blending, and no gathering of batches
 SCALARS = {bool, int, float, str, type(None)}
 GIVEN = (  # by `Choice.build`, and so never by --set
     "optimizer", "base_optimizer", "reference", "reference_optimizer", "source", "fishers", "clean",

@@ -300,6 +300,8 @@ def source_folder(name: str) -> Path:
 def experiment(settings: Settings, stack: ExitStack, exports: bool = False) -> Experiment:
     """Refuses what it can before it loads a network. `stack` must stay open until the run ends."""
     settings = on_this_machine(settings)
+    if settings.dataset == "demo" and settings.batch_size is None:  # too short to gather batches
+        settings = replace(settings, set=methods.EVERY_BATCH | settings.set)
     planned, cache = plan(settings), Cache()
     stack.callback(cache.close)
     timing = schedule(settings, planned.method)
@@ -328,8 +330,8 @@ def experiment(settings: Settings, stack: ExitStack, exports: bool = False) -> E
 
     rivals = []
     if settings.compare or settings.dataset == "demo":
-        gathers = settings.adapt_batch or (settings.guard and stream.batch_size == 1)
-        rivals = unadapted(base, planned.method.update_size if gathers else None)
+        guards_frames = settings.guard and stream.batch_size == 1
+        rivals = unadapted(base, GUARD_BATCH if guards_frames else settings.adapt_batch)
     plain = deepcopy(base) if exports else None
     built = planned.build(base, reference, clean=clean, source=source)
     learns = planned.method.entry.learns or planned.guard

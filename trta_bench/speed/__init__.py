@@ -30,9 +30,12 @@ def main(args: argparse.Namespace) -> int:
     if args.rounds < 1 or not 0 < args.seconds <= 3600:
         raise ValueError("--rounds must be at least 1, and --seconds above 0 and at most 3600")
     out = args.out and results.writable(args.out)
-    from ..run import resolve  # slow to import
+    from .. import methods  # slow to import
+    from ..run import resolve
     from . import timing
 
+    if not settings.guard:  # or most calls would only gather their images, and look like updates
+        settings = replace(settings, set=methods.EVERY_BATCH | settings.set)
     choice = resolve.method(settings)
     if choice.needs_source or choice.name == "source":
         raise ValueError(f"{choice.name} cannot be timed on random data: try --method tent")

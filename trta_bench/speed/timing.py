@@ -46,7 +46,8 @@ class Setup:
 
     def using(self, method: str) -> "Setup":
         """Another method, unguarded, on the same base."""
-        choice, base = methods.choose(method), {"base": self.plan.networks["base"]}
+        choice = methods.choose(method, methods.EVERY_BATCH)
+        base = {"base": self.plan.networks["base"]}
         return replace(self, plan=replace(self.plan, method=choice, networks=base, guard=False))
 
     def tuned(self, keep_memory: bool, channels_last: bool, precision: str) -> "Setup":
