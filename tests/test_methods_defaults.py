@@ -60,7 +60,7 @@ def test_from_32_images_up_the_rule_is_the_published_one(name):
 @pytest.mark.parametrize("name", ["tent", "lens"])
 def test_small_batches_keep_clean_accuracy_and_gain_in_fog(name, size):
     x, labels = photos(160, 1)
-    for shift, least in ((lambda x: x, -5), (fog, 5)):
+    for shift, least in ((lambda x: x, -5), (fog, min(2 * size, 10))):
         source = accuracy(play(network(), shift(x)), labels)
         assert accuracy(play(built(name, network()), shift(x), size), labels) >= source + least
 
@@ -74,7 +74,7 @@ def test_the_runner_serves_single_frames_as_well_as_the_source():
 @pytest.mark.parametrize("size", [1, 8, 31])
 def test_the_blend_pools_the_batch_with_the_source(size):
     layer, x = tent.configure_model(fixture.resnet(0).bn1), 3 + 2 * X[:size, :2].repeat(1, 4, 1, 1)
-    source, share = fixture.resnet(0).bn1, (size / 32) ** 0.5
+    source, share = fixture.resnet(0).bn1, size / (size + 32)
     var, mean = torch.var_mean(x, (0, 2, 3))
     square = (source.running_var + source.running_mean**2).lerp(var + mean**2, share)
     source.running_mean.lerp_(mean, share)

@@ -329,7 +329,7 @@ def choose_statistics(layer: Any, inputs: tuple[Tensor]) -> None:
     if x.numel() <= layer.num_features:  # one value a channel has no variance
         mean, var = layer.source_mean, layer.source_var
     elif len(x) < layer.min_batch:
-        share = (len(x) / layer.min_batch) ** 0.5  # of the batch in the blend
+        share = len(x) / (len(x) + layer.min_batch)  # the source counts as so many images
         mean, var = layer.source_mean.clone(), layer.source_var.clone()
         F.batch_norm(x.detach(), mean, var, training=True, momentum=share)  # blends in place
         var += (1 / share - 1) * (mean - layer.source_mean) ** 2  # the spread between the two
