@@ -28,6 +28,10 @@ def fog(x):
     return 0.4 * x + 0.55
 
 
+def dusk(x):
+    return 0.3 * x
+
+
 def film(x, labels, frames):
     """Each photo for several frames, with a little sensor noise."""
     x = x.repeat_interleave(frames, 0)

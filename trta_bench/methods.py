@@ -94,6 +94,7 @@ METHODS = {
     "augr": Entry("augr.AUGR"),
     "lpr_fim": Entry("lpr_fim.LPR", cifar=Recipe(ADAM, 1e-3, {"lambda_aug": 3.0})),
     "lens": Entry("lens.Lens"),
+    "steady": Entry("steady.Steady", in_line=True),
     "bn_adapt": Entry(".baselines.bn_adapt.BNAdapt", learns=False),
     "blend": Entry(".baselines.blend.Blend", learns=False),
     "cotta": Entry(".baselines.cotta.CoTTA", Recipe(NESTEROV, 0.01), COTTA_CIFAR),
