@@ -120,7 +120,7 @@ def test_every_method_that_the_runner_serves_can_be_guarded(trta, home, method):
         assert result["updates"] == ("Served adapted" in trta.printed.out) == (method != "source")
 
 
-@pytest.mark.parametrize("flags", ["rotta --set update_every=4", "tent --guard", "lens"])
+@pytest.mark.parametrize("flags", ["rotta --set update_every=4", "tent --guard", "lens", "steady"])
 @pytest.mark.parametrize("name", ["saved.pt", "saved.safetensors"])
 def test_a_saved_model_holds_weights_and_no_frame(trta, home, flags, name):
     options = "--method", *flags.split(), "--delay", 0, "--batch-size", 56, "--save-model", name
@@ -130,6 +130,16 @@ def test_a_saved_model_holds_weights_and_no_frame(trta, home, flags, name):
     assert {k: v.shape for k, v in saved.items()} == {k: v.shape for k, v in source.items()}
     assert sum(tensor.numel() for tensor in filters.values()) < 3 * 32 * 32
     assert all(t.untyped_storage().nbytes() == t.nbytes for t in saved.values())
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_source_images_give_steady_its_clean_ones(trta, home, delay, precision):
+    flags = "--method", "steady", "--base", "test_vit", "--base-weights", home / "test_vit.pt"
+    flags += "--delay", delay, "--precision", precision
+    assert "--source-images DIR" in trta(*flags, status=1)
+    result = trta(*flags, "--source-images", home)  # a layout that has no classes
+    assert result["updates"] > 0 and result["adapt_seconds"] > 0
 
 
 def test_the_flags_offer_every_data_set_and_protocol():

@@ -57,6 +57,25 @@ def test_serving_alone_is_set_against_the_bare_network(tmp_path, capsys, monkeyp
     assert list(found["32"].values()) == pytest.approx([32, 64, 64])
 
 
+@pytest.mark.parametrize("base", ["test_resnet", "test_vit", "net.py:build"])
+def test_steady_is_timed_in_line_beside_direct_inference_and_tent(tmp_path, monkeypatch, base):
+    def warmed_up(setup, adapts):
+        made[setup.plan.method.name] = real(setup, adapts)
+        return made[setup.plan.method.name]
+
+    made, real = {}, timing.warmed_up
+    monkeypatch.setattr(timing, "warmed_up", warmed_up)
+    monkeypatch.chdir(tmp_path)
+    segmenter = "nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))"
+    (tmp_path / "net.py").write_text(f"from torch import nn\ndef build(): return {segmenter}")
+    flags = f"speed --method steady --base {base} --image-size 64x32 --seconds 0.001 --out s.json"
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*flags.split(), "--default-allocator"])
+    found = json.loads((tmp_path / "s.json").read_text())["in_line_ms"]
+    assert list(found["1"]) == [timing.DIRECT, "steady, in line", "tent, in line"]
+    assert made["tent"].method.optimizer.state  # it took steps, and did not only gather frames
+
+
 def test_a_contender_works_in_a_process_of_its_own():
     ballast = np.ones(2**29, np.uint8)  # this process's memory must not count as the contender's
     names = {"base": "test_resnet", "ref": "test_vit", "image_size": 32}

@@ -77,7 +77,7 @@ def describe_passes(record: dict[str, Any], rows: dict[str, dict[str, float]]) -
     lines = [title(record)]
     for count, row in rows.items():
         first, width = next(iter(row.values())), max(map(len, row))
-        lines += ["", f"Batches of {count}, median:"]
+        lines += ["", f"A batch of {count}:"]
         lines += [f"  {name:{width}}{ms:10.2f} ms {ms / first:6.3f}x" for name, ms in row.items()]
     return "\n".join(lines)
 

@@ -34,7 +34,7 @@ DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",
 )  # fmt: skip
 GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
-SPARE, TIMED_UPDATES, CLEAN_IMAGES = 4, 20, 8
+SPARE, TIMED_UPDATES, CLEAN_IMAGES, GROUP = 4, 20, 8, 8
 progress = partial(trange, unit="round", leave=False)
 
 
@@ -149,18 +149,23 @@ def in_line(setup: Setup, seconds: float) -> dict[str, float]:
 
 
 def passes(calls: dict[str, tuple[Setup, bool]], seconds: float) -> dict[str, float]:
-    """Median milliseconds of each setup, adapting or not. With no runner, one process will do."""
+    """Milliseconds a call of each setup, adapting or not. With no runner, one process will do.
+
+    A method may work harder on some calls, so this is the median of the means of `GROUP` calls.
+    """
     rivals = {name: warmed_up(setup, adapts=True) for name, (setup, _) in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    while min(map(len, times.values())) < 5 or sum(map(sum, times.values())) < seconds:
-        for name, rival in random.sample([*rivals.items()], len(rivals)):
-            _, adapts = calls[name]
+    while sum(map(sum, times.values())) < seconds:
+        turns = [name for _ in range(GROUP) for name in random.sample([*rivals], len(rivals))]
+        for name in turns:
+            rival, (_, adapts) = rivals[name], calls[name]
             call = rival.method if adapts else torch.no_grad()(rival.method.model)
             x, began = rival.batch(), time.perf_counter()
             call(x)
             machine.synchronize(x.device)
             times[name].append(time.perf_counter() - began)
-    return {name: 1000 * float(np.median(found)) for name, found in times.items()}
+    means = {name: np.reshape(found, (-1, GROUP)).mean(1) for name, found in times.items()}
+    return {name: 1000 * float(np.median(found)) for name, found in means.items()}
 
 
 def start(stack: ExitStack, builds: dict[str, Setup]) -> dict[str, Any]:
