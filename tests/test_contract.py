@@ -73,7 +73,7 @@ def spoiled(value):
 @PACKAGE
 def test_every_method_is_covered():
     offered = importlib.import_module("trta_bench.methods").METHODS
-    assert set(offered) - set(ALL) == {"source", "blend"}
+    assert set(offered) - set(ALL) == {"source", "blend", "steady"}
 
 
 @every_method

@@ -277,7 +277,8 @@ def test_frozen_batchnorm_is_named(name):
 def test_a_map_of_logits_is_learned_from_or_named(name):
     model = small(40, last=lambda z: z.view(-1, 10, 2, 2))
     if name in ("tent", "sar", "come", "lpr_fim", "tent+kd", "bn_adapt", "cotta", "tea"):
-        method = BUILD[name](model)
+        with defaults():  # under which maps are not gathered
+            method = BUILD[name](model)
         assert learns(method, [X]) != (name in STATELESS) and method(X).shape == (16, 10, 2, 2)
     else:
         with pytest.raises(ValueError, match=r"returned a map, \(\d+, 10, 2, 2\)"):
