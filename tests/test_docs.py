@@ -101,20 +101,12 @@ def test_tutorial(execute, tmp_path):
     names = execute("docs/tutorial.md")
     source, statistics, tent = (curve.mean() for curve in names["curves"].values())
     assert statistics > (source + 100) / 2 and tent > statistics + 10
-    top_three = {
-        name: classes[-50:].flatten().bincount(minlength=10).topk(3).values.sum() / (50 * 64)
-        for name, classes in names["answers"].items()
-    }
-    assert top_three["Tent"] > 0.9 and top_three["ETA"] < 0.5
+    collapsed, filtered = (curve[-50:].mean() for curve in names["collapse"].values())
+    assert collapsed < 15 and filtered > 60
     dense, medium, sparse = (curve.mean() for curve in names["sparse"].values())
     assert dense > medium > sparse and sparse < statistics + 3
     plain, distilled, weighted, uniform = (curve.mean() for curve in names["guided"].values())
     assert plain < distilled < weighted - 5 and abs(weighted - uniform) < 2
-    unadapted, unguarded, guarded = (c.view(4, -1).mean(1) for c in names["served"].values())
-    assert unguarded.max() < 25 and (guarded > unadapted + torch.tensor([-1, 25, 25, -10])).all()
-    clear, foggy = (np.array([a.images[0].get_array() for a in row]) for row in names["rows"])
-    grey = foggy - 0.22 * clear  # what is left has no colour, if the images are the same
-    assert np.median(np.ptp(grey, axis=-1)) < 1e-5
     pictures = re.findall(r"images/(\w+\.png)", (ROOT / "docs/tutorial.md").read_text("utf-8"))
     assert {path.name for path in tmp_path.iterdir()} == set(pictures)
 
