@@ -137,7 +137,9 @@ def aim(given: Values, preset: Preset, cells: Cells) -> Cells:
         flat = ({k.replace("set.augr.", "set."): v for k, v in flatten(m).items()} for m in merged)
         return len({repr(sorted(values.items())) for values in flat})
 
-    if distinct_columns(given) < distinct_columns({}):
+    below_root = any("data_root" in rooted(column) for column in preset.columns.values())
+    replacing = without(given, "data_root") if below_root else given
+    if distinct_columns(replacing) < distinct_columns({}):
         raise ValueError("these flags would make some columns alike: choose one with --columns")
     only_cifar = False
     if "base_weights" in given and "base" not in given:
