@@ -26,7 +26,8 @@ MAY_IMPORT = {
     "run": BUILDING | {"baselines"},
     "sweep": BUILDING | {"run"},
     "speed": BUILDING | {"run"},
-    "cli": LIGHT | {"run", "sweep", "report", "speed"},
+    "video": BUILDING | {"run"},
+    "cli": LIGHT | {"run", "sweep", "report", "speed", "video"},
     "__main__": {"cli"},
 }
 

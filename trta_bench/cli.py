@@ -5,10 +5,18 @@ import sys
 import warnings
 from typing import NoReturn
 
-from . import report, run, speed, sweep
+from . import report, run, speed, sweep, video
 from .userfiles import OUT_OF_MEMORY
+from .video import verdict
 
-COMMANDS = {"run": run, "sweep": sweep, "report": report, "speed": speed}
+COMMANDS = {
+    "video": video,
+    "verdict": verdict,
+    "run": run,
+    "sweep": sweep,
+    "report": report,
+    "speed": speed,
+}
 
 
 def parser() -> argparse.ArgumentParser:

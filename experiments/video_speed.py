@@ -1,0 +1,126 @@
+"""What `trta video` and its export cost beyond the networks, in time and in memory. For Linux.
+
+    python experiments/video_speed.py data/videos/bottle-detection.mp4 --base resnet18
+
+Other flags go to `trta video`. Each ratio's two times are taken side by side, frame by frame.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import onnxruntime
+import torch
+
+from trta_bench import cli, machine
+from trta_bench.video import command, export
+from trta_bench.video.process import Job, process
+from trta_bench.video.recording import Frame, Recording
+
+SMALL = "64"  # pixels, for the memory runs: a smaller process shows growth more plainly
+seconds: Any = Counter()
+
+
+class TimedRecording(Recording):
+    def __iter__(self) -> Iterator[Frame]:
+        began = time.perf_counter()
+        for frame in super().__iter__():
+            seconds["decoding"] += time.perf_counter() - began
+            yield frame
+            began = time.perf_counter()
+
+
+def time_calls(module: torch.nn.Module, name: str) -> None:
+    module.register_forward_pre_hook(lambda *_: seconds.subtract({name: time.perf_counter()}))
+    module.register_forward_hook(lambda *_: seconds.update({name: time.perf_counter()}))
+
+
+def time_command(job: Job) -> None:
+    time_calls(job.source, "source")
+    time_calls(job.method, "adapted")
+    job = replace(job, recording=TimedRecording(job.recording.path))
+    seconds.clear()
+    began = time.perf_counter()
+    frames = process(job).review.frames
+    total = time.perf_counter() - began
+    parts = ", ".join(f"{name} {spent:.1f} s" for name, spent in seconds.items())
+    print(f"Command  {total:.1f} s for {frames} frames: {total / seconds.total():.2f}x ({parts})")
+
+
+def time_export(job: Job, exported: Path, frames: int) -> None:
+    plain = export.to_onnx(job.source, (job.framing.tensor(job.recording.first),))
+    options = onnxruntime.SessionOptions()  # an idle session's threads must not slow the other
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    adapting, fixed = (onnxruntime.InferenceSession(file, options) for file in (exported, plain))
+    state, times = np.zeros(adapting.get_inputs()[1].shape, np.float32), []
+    for _, (_, frame) in zip(range(frames), job.recording, strict=False):
+        x = job.framing.tensor(frame).cpu().numpy()
+        marks = [time.perf_counter()]
+        _, state = adapting.run(None, {"image": x, "state": state})
+        marks.append(time.perf_counter())
+        fixed.run(None, {"image": x})
+        times.append(np.diff([*marks, time.perf_counter()]))
+    ours, theirs = 1000 * np.median(times, 0)
+    print(f"Export   {ours:.2f} ms a frame: {ours / theirs:.2f}x (plain ONNX {theirs:.2f} ms)")
+
+
+def repeat(recording: Path, times: int, out: Path) -> Path:
+    """The same packets again and again, with a clock that runs on."""
+    with av.open(str(recording)) as first, av.open(str(out), "w") as film:
+        stream = film.add_stream_from_template(first.streams.video[0])
+        length = first.streams.video[0].duration or 0
+        for turn in range(times):
+            with av.open(str(recording)) as source:
+                for packet in source.demux(video=0):
+                    if packet.pts is not None and packet.dts is not None:
+                        packet.pts += turn * length
+                        packet.dts += turn * length
+                        packet.stream = stream
+                        film.mux(packet)
+    return out
+
+
+def peak_memory(recording: Path, flags: list[str], out: Path) -> tuple[float, float]:
+    """Megabytes of the process, and of its review."""
+    arguments = ["video", str(recording), *flags, "--image-size", SMALL, "--out", str(out)]
+    child = subprocess.Popen([sys.executable, "-m", "trta_bench", *arguments], stdout=sys.stderr)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit("trta video failed")
+    review = [out / "review.html", *out.glob("review/*")]
+    return usage.ru_maxrss / 2**10, sum(path.stat().st_size for path in review) / 2**20
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=str(__doc__).partition("\n")[0])
+    parser.add_argument("recording", type=Path, help="an MP4 file")
+    parser.add_argument("--no-memory", action="store_true", help="skip the two runs for memory")
+    args, flags = parser.parse_known_args(argv)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if not args.no_memory:  # first, since a child's peak starts from its parent's
+            longer = repeat(args.recording, 10, folder / "longer.mp4")
+            short = peak_memory(args.recording, flags, folder / "short")
+            long = peak_memory(longer, flags, folder / "long")
+            for name, once, tenfold in zip(["Memory", "Review"], short, long, strict=True):
+                print(f"{name}   {once:.1f} MB, and {tenfold:.1f} MB at ten times the length")
+        machine.keep_freed_memory()
+        exported = folder / "steady.onnx"
+        flags += [str(args.recording), "--out", str(folder / "out"), "--export", str(exported)]
+        job = command.prepare(cli.parser().parse_args(["video", *flags]))
+        time_export(job, exported, frames=200)
+        time_command(job)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""`trta video`: from the flags to a job, and from its outcome to a few lines."""
+
+import argparse
+import shlex
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import ImageNetInfo
+from torch import Tensor
+
+from .. import data, machine, models, results
+from ..run import resolve
+from ..run.plan import Plan
+from ..settings import Settings, given_flags
+from . import review
+from .comparison import Framing
+from .process import FILES, Job, Outcome, process
+from .recording import Recording
+
+
+def run(args: argparse.Namespace) -> int:
+    machine.keep_freed_memory()
+    job = prepare(args)
+    with machine.deterministic() if job.framing.device.type == "cuda" else nullcontext():
+        outcome = process(job)
+    if job.recording.damage:
+        last = f"frame {outcome.review.frames - 1}, at {outcome.timeline.seconds[-1]:.2f} s"
+        warnings.warn(f"{job.recording.damage}. The results end with {last}", stacklevel=1)
+    if outcome.not_finite:
+        warnings.warn(f"the logits of {outcome.not_finite:,} frames are not finite", stacklevel=1)
+    print(describe(job, outcome, args.export))
+    return 130 if outcome.interrupted else 0
+
+
+def prepare(args: argparse.Namespace) -> Job:
+    """Refuses what it can before it loads a network. Writes the export, if one is asked for."""
+    flags = {"method": "steady", "dataset": "folder", "batch_size": 1, "precision": "fp32"}
+    flags |= given_flags(args)
+    settings = Settings.from_dict(flags | {"guard": flags["method"] != "steady"})
+    plan, out = resolve.plan(settings), Path(args.out).expanduser()
+    check_method(plan, exports=bool(args.export))
+    if not 0.001 <= args.frame_rate <= 1e6:
+        raise ValueError(f"--frame-rate must be from 0.001 to 1000000, not {args.frame_rate}")
+    recording = Recording(args.recording, args.frame_rate)
+    files = settings.base_weights, settings.ref_weights, settings.classes, settings.source_images
+    check_outputs(out, args.export, [recording.path, *(Path(f).expanduser() for f in files if f)])
+    listed = data.read_list(settings.classes) if settings.classes else None
+    framing = Framing(plan.shape[::-1], args.crop, plan.device)
+    clean = clean_frames(settings.source_images, framing) if settings.source_images else None
+
+    torch.manual_seed(settings.seed % 2**64)
+    source = plan.load("base")
+    classes, maps = models.output(source)
+    if listed and len(listed) != classes:
+        raise ValueError(
+            f"{settings.classes} has {len(listed)} names, but the model has {classes} classes"
+        )
+    reference = plan.load("ref") if "ref" in plan.networks else None
+    method = plan.build(deepcopy(source), reference, clean=clean)
+    if args.resume:
+        resume(method, Path(args.resume).expanduser())
+    if args.export:
+        from . import export  # slow to import
+
+        first = framing.tensor(framing.visible(recording.first))
+        export.write(method, first, Path(args.export).expanduser())
+    names = distinct(listed or default_names(plan, classes))
+    return Job(recording, framing, source, method, names, maps, out, args.live, settings.seed)
+
+
+def check_method(plan: Plan, exports: bool) -> None:
+    name = plan.method.name
+    if name == "source":
+        raise ValueError("--method source would compare the model with itself: leave it out")
+    if plan.method.needs_source:
+        raise ValueError(f"{name} needs labelled source images: choose another, or use trta run")
+    if exports and name != "steady":
+        raise ValueError(f"only steady adapts in ONNX, not {name}: leave out --method or --export")
+
+
+def check_outputs(out: Path, export: str | None, inputs: list[Path]) -> None:
+    """Now, rather than after the whole recording."""
+    written = [results.writable(out / name) for name in FILES]
+    taken = [*written, *((out / name).resolve() for name in review.FILES)]
+    if export:
+        if not export.lower().endswith(".onnx"):
+            raise ValueError(f"--export must name a file that ends in .onnx, not {export}")
+        taken.append(results.writable(Path(export).expanduser()))
+    for path in map(Path.resolve, inputs):
+        if path == out.resolve() or any(path.is_relative_to(other) for other in taken):
+            raise ValueError(f"{path} is an input, and would be changed: choose another --out")
+
+
+def clean_frames(folder: str, framing: Framing) -> Tensor:
+    """Spread evenly over the folder, and resized as the recording's frames are."""
+    root = Path(folder).expanduser()
+    if (root / "masks").is_dir() and (root / "images").is_dir():
+        root /= "images"
+    names = list(data.walk(root)) if root.is_dir() else []
+    if not names:
+        raise ValueError(f"--source-images {root} is not a folder of images")
+    frames = []
+    for number in np.linspace(0, len(names) - 1, min(len(names), resolve.CLEAN_IMAGES)):
+        image = Image.fromarray(data.read_image(root / names[round(number)], None))
+        frames.append(framing.tensor(framing.visible(image)))
+    return torch.cat(frames)
+
+
+def resume(method: Any, path: Path) -> None:
+    with path.open("rb") as file:
+        try:
+            state = torch.load(file, "cpu", weights_only=True)
+        except Exception:  # the reader raises many types
+            raise ValueError(f"{path} is not a state.pt that trta video saved") from None
+    try:
+        method.load_state_dict(state)
+    except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ValueError(f"{path} is not a state of this model and method ({cause})") from None
+
+
+def default_names(plan: Plan, classes: int) -> list[str]:
+    """ImageNet's for a published ImageNet model. Otherwise only the numbers are known."""
+    base = plan.networks["base"]
+    if classes != 1000 or base.own or base.weights:
+        return [str(label) for label in range(classes)]
+    descriptions = ImageNetInfo("imagenet-1k").label_descriptions()
+    return [description.partition(",")[0] for description in descriptions]
+
+
+def distinct(names: list[str]) -> list[str]:
+    """Nobody can choose between two answers of one name, such as ImageNet's two cranes."""
+    uses = Counter(name.casefold() for name in names)
+    return [
+        name if uses[name.casefold()] == 1 else f"{name} ({label})"
+        for label, name in enumerate(names)
+    ]
+
+
+def describe(job: Job, outcome: Outcome, export: str | None) -> str:
+    out, timeline = job.out, outcome.timeline
+    frames, differing = outcome.review.frames, outcome.review.differing
+    ending = ", where it was interrupted" if outcome.interrupted else ""
+    differ = f"on {differing:,} frames ({differing / frames:.1%})"
+    if job.maps:
+        differ += f", and {np.mean(timeline.changed):.1%} of all pixels"
+    rows = [
+        ("Frames", f"{frames:,}, the last at {timeline.seconds[-1]:.2f} s{ending}"),
+        ("Shift", f"mean {np.mean(timeline.shift):.2f}, at most {max(timeline.shift):.2f}"),
+        ("Differ", differ if differing else "never, so there is nothing to review"),
+    ]
+    if job.live:
+        median, high = 1000 * np.percentile(outcome.latencies, [50, 99])
+        rows.append(("Latency", f"median {median:.1f} ms, 99th percentile {high:.1f} ms"))
+    rows.append(("Wrote", f"{', '.join(FILES)} in {out}"))
+    if export:
+        rows.append(("Exported", f"{export}, checked in ONNX Runtime"))
+    if outcome.earlier:
+        rows.append(("Kept", f"the earlier review and its answers, in {outcome.earlier}"))
+    if differing:
+        verdict = f"trta verdict {shlex.quote(str(out))}"
+        rows.append(("Next", f"open {out / 'review.html'}, answer, save, and run: {verdict} FILE"))
+    else:
+        rows.append(("Next", f"open {out / 'compare.mp4'}"))
+    return "\n".join(f"{name:9} {value}" for name, value in rows)

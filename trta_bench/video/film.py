@@ -1,0 +1,50 @@
+"""compare.mp4: the source's answers on the left, the adapted model's on the right."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from . import pictures
+from .comparison import Comparison
+
+TICK = Fraction(1, 1000)  # seconds
+LONGEST = 480  # pixels, of one side's picture
+
+
+class Film:
+    """H.264 in 4:2:0 with its index first, which browsers play. Frames keep their own times."""
+
+    def __init__(self, path: Path, size: tuple[int, int], names: list[str]) -> None:
+        self.names, self.tick = names, -1
+        self.size = width, height = pictures.view_size(size, LONGEST)
+        self.canvas = Image.new("RGB", (2 * width, height + pictures.BAR))
+        self.converter = VideoReformatter()
+        self.file = av.open(str(path.absolute()), "w", "mp4", options={"movflags": "faststart"})
+        self.stream = self.file.add_stream("libx264", 30, {"preset": "ultrafast", "crf": "25"})
+        self.stream.width, self.stream.height = self.canvas.size
+        self.stream.pix_fmt = "yuv420p"
+        self.stream.codec_context.time_base = TICK
+        self.stream.codec_context.thread_count = 1  # the networks need the cores
+
+    def add(self, frame: Comparison) -> None:
+        view = frame.image.resize(self.size, Image.Resampling.BOX)
+        sides = [("Source", frame.source, 0), ("Adapted", frame.adapted, view.width)]
+        for title, answer, left in sides:
+            if frame.maps:
+                panel, caption = pictures.overlay(view, answer), (title, view.width, False)
+            else:
+                text = f"{title}: {self.names[answer]}"
+                panel, caption = view, (text, view.width, frame.changed > 0)
+            self.canvas.paste(pictures.caption(*caption), (left, 0))
+            self.canvas.paste(panel, (left, pictures.BAR))
+        picture = self.converter.reformat(av.VideoFrame.from_image(self.canvas), format="yuv420p")
+        self.tick = max(round(frame.seconds / TICK), self.tick + 1)
+        picture.pts, picture.time_base = self.tick, TICK
+        self.file.mux(self.stream.encode(picture))
+
+    def close(self) -> None:
+        with self.file:
+            self.file.mux(self.stream.encode(None))
