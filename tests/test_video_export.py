@@ -10,11 +10,11 @@ import onnxruntime
 import pytest
 import torch
 from clips import NETWORKS, table, tinted, trta, video, write_folder, write_video
-from steady import Steady
 from torch import nn
 from torchvision.transforms import Normalize
 from torchvision.transforms.functional import to_tensor
 
+from steady import Steady
 from trta_bench.video import export
 
 ROOT = Path(__file__).parents[1]
