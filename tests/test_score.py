@@ -89,6 +89,17 @@ def test_adapted_spans_are_what_was_really_served(delay):
     assert delay is None or sum(bool(d["adapted_spans"]) for d in result["domains"]) >= 3
 
 
+def test_a_batch_that_a_guard_turns_away_from_its_model_is_not_adapted():
+    class Wary(Gate):
+        def forward(self, x):
+            logits = torch.zeros(2, 20) if self.status["updates"] == 3 else self.model(x).detach()
+            self.model.bias.data = self.model.bias.data.roll(1)
+            return logits
+
+    (domain,) = score(Wary(), batches(6), Schedule(0))["domains"]
+    assert domain["adapted_spans"] == [[4, 6]]
+
+
 def test_logits_that_are_not_finite_are_counted_and_never_right():
     logits = EYE[[0, 0, 0, 0, 1]]
     logits[0], logits[1, 0], logits[2, 3] = torch.nan, torch.inf, torch.nan

@@ -91,6 +91,7 @@ class Server:
         self.guarded = "serving" in getattr(method, "status", ())
         self.meter, self.calls, thread = Meter(), 0, threading.get_ident()
         self.adapted = [self.serves_adapted()]  # before the first update, and after each
+        in_line = schedule.delay == 0
 
         def entering(*_: Any) -> None:  # not a bound method, which the runner's copies would copy
             if threading.get_ident() == thread and self.meter.entered is None:
@@ -101,6 +102,8 @@ class Server:
             machine.synchronize(self.device)
             self.meter.update_spans.append((began, time.perf_counter()))
             if self.guarded:
+                if in_line and self.meter.entered is None:  # it saw the batch, and chose Steady
+                    self.adapted[-1] = False
                 self.adapted.append(self.serves_adapted())
             else:
                 self.meter.learned_from(method, logits)
@@ -108,11 +111,12 @@ class Server:
 
         stack.enter_context(method.model.register_forward_pre_hook(entering))
         if learns:
-            own_update = getattr(method, name := "adapt_only" if self.guarded else "forward")
+            name = "adapt_only" if self.guarded and not in_line else "forward"
+            own_update = getattr(method, name)
             stack.enter_context(patch.object(method, name, update))
         # At a fixed delay a CPU does both jobs sooner in turn than with two thread teams competing.
         in_turn = schedule.delay is not None and self.device.type == "cpu"
-        self.gives_way = bool(schedule.fps or in_turn) and schedule.delay != 0
+        self.gives_way = bool(schedule.fps or in_turn) and not in_line
         priority = "server" if self.gives_way else "shared"
         runner = TRTA(method, schedule.delay, priority, schedule.adapt_batch, history=None)
         self.runner = stack.enter_context(runner)

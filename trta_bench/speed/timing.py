@@ -33,7 +33,7 @@ from ..run.plan import Plan
 DIRECT, OFFICIAL, THREAD, RUNNER = (
     "direct inference", "predict, then adapt", "plain second thread", "runner",
 )  # fmt: skip
-GUARD_WARM_UP = 128  # frames, so that the guard's memory is full
+GUARD_WARM_UP = 128  # frames at most, until its first update
 SPARE, TIMED_UPDATES, CLEAN_IMAGES, GROUP = 4, 20, 8, 8
 progress = partial(trange, unit="round", leave=False)
 
@@ -234,8 +234,9 @@ def warmed_up(setup: Setup, adapts: bool) -> Contender:
     method.model.register_forward_hook(note)
     warm_up = method if adapts else torch.no_grad()(method.model)
     with userfiles.blame():
-        if plan.guard:
-            method.adapt_only(torch.cat([made.batch() for _ in range(0, GUARD_WARM_UP, count)]))
+        for _ in range(0, GUARD_WARM_UP, count):
+            if guard_updates(method) == 0:
+                method.adapt_only(made.batch())
         warm_up(made.batch())
     return made
 
