@@ -96,6 +96,7 @@ def flags_for(method, home):
     flags += [word for option in QUICK.get(method, []) for word in ("--set", option)]
     if method == "foa":
         flags += ["--base", "test_vit", "--base-weights", home / "test_vit.pt"]
+        flags += ["--source-images", home / "scenes"]  # enough for the guard's Steady
     return flags
 
 
