@@ -8,9 +8,18 @@ to the model itself (Θ). The finished update is then published to the server, w
     with trta_runner.TRTA(method) as runner:
         output = runner(x)  # for each batch; it never waits for an update
 
-Any method will do if `method.model(x)` is its prediction, `method(x)` makes one update, and an
-update changes only that model's trainable parameters and buffers, whose shapes are fixed. Move the
-model to its device first. Until the runner is closed, only read the method, and only in a pause.
+Any method will do if `method.model(x)` is its prediction and `method(x)` makes one update. An
+update may change any state, such as a second network's, but only that model's trainable parameters
+and buffers are published, and their shapes must stay fixed. A method may also have:
+
+    adapt_only(x)     the adapter calls this instead; False means that nothing changed
+    check(x, output)  sees the first prediction, and raises what an update would refuse
+    inline_only       a reason why the method needs delay=0
+    min_batch         the fewest frames that it learns from; `adapt_batch` is raised to this
+    reset()           needed by the runner's own `reset`
+
+Move the model to its device first. Until the runner is closed, only read the method, and only in
+a pause.
 
 The first four methods of `TRTA` are the algorithm. Each section after the class can be skipped.
 """
@@ -18,6 +27,7 @@ The first four methods of `TRTA` are the algorithm. Each section after the class
 import atexit
 import ctypes
 import gc
+import math
 import os
 import sys
 import threading
@@ -70,17 +80,14 @@ class TRTA(AbstractContextManager):
     def _predict(self, x: Any) -> Any:
         """Eq. 1, with the weights that were last published."""
         with torch.no_grad():
-            if self._calls == 0:
-                output = predict_with_checks(self._serving.network, x, self.method)
-            else:
-                output = self._serving.network(x)
+            output = self._serving.network(x) if self._calls else self._predict_first(x)
         self._calls += 1
         return output
 
     def _adapt(self, x: Any) -> bool:
         """The adapter (line 4): update Θ, and copy it to the spare. Did anything change?"""
         learn = getattr(self.method, "adapt_only", self.method)  # which may skip the prediction
-        with measure_batch_statistics(self.method.model, self._serving.statistics) as statistics:
+        with record_statistics(self.method.model, x, self._serving.statistics) as statistics:
             changed = learn(x) is not False
         if changed:
             copy_weights(self._spare.network, self.method.model)
@@ -96,7 +103,7 @@ class TRTA(AbstractContextManager):
         if changed:
             self._serving, self._spare = self._spare, self._serving
         batch, _ = self._log[-1]
-        self._log[-1] = (batch, self._first_call_to_use(batch))
+        self._log[-1] = (batch, self._next_publication())
 
     def __init__(
         self,
@@ -108,7 +115,8 @@ class TRTA(AbstractContextManager):
     ) -> None:
         """
         delay: None is live. With k >= 1 the clock plays no part: batches 0, k, 2k... are learned
-            from, and each update serves from k batches later. With 0 a call is just `method(x)`.
+            from, and each update serves from k batches later. A batch is a call's, or with
+            `adapt_batch` a gathered one. With 0 a call is just `method(x)`.
         priority: with "shared" both threads run freely. With "server" the adapter starts no
             operation during a call. With "idle", live on a Linux CPU, a call also interrupts the
             adapter's operation in progress, but so does all other work on the machine.
@@ -124,6 +132,9 @@ class TRTA(AbstractContextManager):
         self.adapt_batch = adapt_batch
         self.history = history
         self.device = device_of(method.model)
+        self._threaded = self.device.type != "mps"  # there, updates run in the caller's thread
+        if delay is None and not self._threaded:
+            raise ValueError("MPS can crash when two threads use it: give a fixed delay")
 
         # Held for a whole call: a reset, a close or a second caller would swap the copies under it.
         self._call_lock = threading.RLock()
@@ -133,7 +144,7 @@ class TRTA(AbstractContextManager):
         self._closed = False
         self._job = None
         self._streams = Streams(self.device)
-        self._right_of_way = RightOfWay(priority, self.device)
+        self._right_of_way = RightOfWay(priority if self._threaded else "shared", self.device)
         self._start_afresh()
 
         self._adapter = AdapterThread()
@@ -149,12 +160,18 @@ class TRTA(AbstractContextManager):
                 self._serving = ModelCopy(self.method.model, bool(self.adapt_batch))
                 self._spare = ModelCopy(self.method.model, bool(self.adapt_batch))
         self._streams.keep_for_adapter(self.method)
-        self._frames = FrameBuffer(self.adapt_batch) if self.adapt_batch else None
+        self._frames: FrameBuffer | None = None  # with adapt_batch, from the first call on
         # For each finished update, the fields of `Update`. The second is None until it's published.
         self._log: deque[tuple[int, int | None]] = deque(maxlen=self.history)
         self.updates = 0  # finished ones; the paper's n
         self._calls = 0
-        self._offered = 0  # batches that the adapter could have had: what a fixed delay counts
+        self._offered = 0  # what a fixed delay counts: unpaused calls, or gathered batches
+
+    def _predict_first(self, x: Any) -> Any:
+        output = predict_with_checks(self._serving.network, x, self.method)
+        if self.adapt_batch:
+            self._frames = FrameBuffer(max(self.adapt_batch, fewest_frames(self.method, output)))
+        return output
 
     def _check_open(self) -> None:
         if self._closed:
@@ -188,17 +205,19 @@ class TRTA(AbstractContextManager):
             if self._job is None and self._is_adapters_turn():
                 self._start_update(self._frames.take_batch() if self._frames else clone(x))
             elif self._frames and self.delay:
-                self._frames.take_batch()  # skipped. Live, it stays, and newer frames displace it
+                # A delay of k learns from one batch in k, so drop this one. A live runner keeps
+                # its frames instead, to have the newest at hand once the adapter is ready.
+                self._frames.take_batch()
             self._offered += 1
 
     def _start_update(self, batch: Any) -> None:
         self._streams.hand_to_adapter(batch)
         update = partial(self._run_update, batch, self._calls - 1, current_autocast(self.device))
         self._job = futures.Future()
-        if self.device.type == "mps":  # where a second thread can crash the process
-            run_job(self._job, update)
-        else:
+        if self._threaded:
             self._adapter.submit(self._job, update)
+        else:
+            run_job(self._job, update)
 
     def _run_update(self, batch: Any, call: int, autocast: AbstractContextManager) -> bool:
         """`_adapt`, with all that surrounds it in the adapter's thread."""
@@ -227,15 +246,17 @@ class TRTA(AbstractContextManager):
             self._calls += 1
         return output
 
-    def _first_call_to_use(self, batch: int) -> int:
-        """The first call that the update on `batch` would serve, if it were published now."""
-        return max(self._calls, batch + (self.delay or 0))
+    def _next_publication(self) -> int:
+        """The first call that a finished update will serve, if calls go on like the last one."""
+        batches = -self._offered % (self.delay or 1)  # until the adapter's next turn
+        return self._calls + (self._frames.calls_for(batches) if self._frames else batches)
 
     @property
     def schedule(self) -> list["Update"]:
         """The latest finished updates: with all of them, a live run replays without threads."""
         log = list(self._log)  # the adapter may append meanwhile
-        return [Update(batch, served or self._first_call_to_use(batch)) for batch, served in log]
+        pending = self._next_publication()
+        return [Update(batch, pending if served is None else served) for batch, served in log]
 
     # Pausing, resetting and closing. Any thread may do these.
 
@@ -300,7 +321,7 @@ class TRTA(AbstractContextManager):
 
 class Update(NamedTuple):
     batch: int  # the call, from 0, whose batch it learned from (with adapt_batch, the last of them)
-    served: int  # the first call that it served, or would serve
+    served: int  # the first call that it served, or would serve if calls went on as they were
 
 
 # The server's copies of the model.
@@ -475,7 +496,7 @@ class RightOfWay:
     """Holds the adapter back while the server works. With priority="shared" it does nothing."""
 
     def __init__(self, priority: str, device: torch.device) -> None:
-        self.enabled = priority != "shared" and device.type != "mps"  # which has only one thread
+        self.enabled = priority != "shared"
         self.on_cpu = device.type == "cpu"
         self.between_calls = threading.Event()  # guards no data: it only shares out the processor
 
@@ -500,7 +521,7 @@ class RightOfWay:
             if not self.between_calls.is_set() and not unless():
                 release_openmp_threads()
                 self.between_calls.wait()
-                time.sleep(0.0005)  # or this thread could take the server's core as that returns
+                time.sleep(0.0005)  # let the call return first, or this thread may take its core
 
         if not self.enabled:
             yield
@@ -561,6 +582,7 @@ class FrameBuffer:
         self.batch_size = int(batch_size)
         self.by_size: dict[torch.Size, deque[Tensor]] = {}  # the size last seen comes last
         self.current: deque[Tensor] = deque()  # the frames of that size
+        self.frames_per_call = 1  # in the last call that had any
 
     def add(self, x: Any) -> None:
         if not isinstance(x, Tensor):
@@ -568,6 +590,7 @@ class FrameBuffer:
         size = x.shape[1:]
         self.current = self.by_size.pop(size, deque(maxlen=self.batch_size))
         self.by_size[size] = self.current
+        self.frames_per_call = len(x) or self.frames_per_call
         newest = x[-self.batch_size :].detach().clone()
         self.current.extend(frame.unsqueeze(0) for frame in newest)
         if len(self.by_size) > self.MAX_SIZES:
@@ -580,11 +603,25 @@ class FrameBuffer:
     def has_batch(self) -> bool:
         return len(self.current) == self.batch_size
 
+    def calls_for(self, batches: int) -> int:
+        """How many more calls it takes to complete so many batches."""
+        if batches == 0:
+            return 0
+        first = math.ceil((self.batch_size - len(self.current)) / self.frames_per_call)
+        return first + (batches - 1) * math.ceil(self.batch_size / self.frames_per_call)
+
     def take_batch(self) -> list[Tensor]:
         """As a list: joining the frames takes time, so it is left to the adapter."""
         frames = list(self.current)
         self.current.clear()
         return frames
+
+
+def fewest_frames(method: Any, output: Any) -> int:
+    """How many frames an update needs. With logits for each pixel, one is enough."""
+    if isinstance(output, Tensor) and output.ndim > 2:
+        return 1
+    return getattr(method, "min_batch", 1)
 
 
 def is_batchnorm(layer: nn.Module) -> bool:
@@ -602,7 +639,7 @@ def use_fixed_statistics(network: nn.Module) -> Statistics:
     for name, layer in network.named_modules():
         if not is_batchnorm(layer):
             continue
-        if hasattr(layer, "source_mean"):  # where a method file's configure_model keeps them
+        if hasattr(layer, "source_mean"):  # set aside by `tent.configure_model` and its like
             statistics[name] = deepcopy((layer.source_mean, layer.source_var))
         elif layer.training or layer.running_mean is None:
             statistics[name] = (layer.running_mean, layer.running_var)
@@ -615,16 +652,28 @@ def use_fixed_statistics(network: nn.Module) -> Statistics:
 
 
 @contextmanager
-def measure_batch_statistics(model: nn.Module, previous: Statistics) -> Iterator[Statistics]:
-    """Yields `previous`, to be replaced by those of the block's first pass, if all are finite."""
+def record_statistics(model: nn.Module, batch: Any, previous: Statistics) -> Iterator[Statistics]:
+    """Yields a copy of `previous`. After the block, it holds the statistics that normalized the
+    model's first pass over the whole of `batch`, if all of them are finite."""
     result = dict(previous)
     measured: Statistics = {}
+    whole_batch = True
+
+    def note_size(_: nn.Module, inputs: tuple[Tensor]) -> None:
+        nonlocal whole_batch
+        whole_batch = not inputs or len(inputs[0]) >= len(batch)  # a `check` passes only a few
 
     def measure(name: str, layer: Any, inputs: tuple[Tensor]) -> None:
-        if name not in measured:
+        if name in measured or not whole_batch:
+            return
+        if layer.training or layer.running_mean is None:
             measured[name] = mean_and_variance(layer, inputs[0].detach())
+        else:  # the method has chosen them, as Tent does for a small batch
+            measured[name] = (layer.running_mean.clone(), layer.running_var.clone())
 
     with ExitStack() as hooks:
+        if previous:
+            hooks.enter_context(model.register_forward_pre_hook(note_size))
         for name in previous:
             layer = model.get_submodule(name)
             hooks.enter_context(layer.register_forward_pre_hook(partial(measure, name)))
@@ -732,8 +781,6 @@ def check_method(method: Any, delay: int | None) -> None:
         return
     if reason := getattr(method, "inline_only", None):
         raise ValueError(f"{type(method).__name__} only runs in line (delay 0): {reason}")
-    if delay is None and device_of(method.model).type == "mps":
-        raise ValueError("MPS can crash when two threads use it: give a fixed delay")
     for path, layer in method.model.named_modules(prefix="model"):
         check_copyable(layer, path, method)
 

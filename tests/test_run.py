@@ -242,7 +242,7 @@ def test_cells_that_a_spreadsheet_would_convert_are_quoted(cell):
 
 
 def test_unlabelled_frames_on_a_clock(trta, tmp_path):
-    flags = "--batch-size", 1, "--adapt-batch", 4, "--fps", 50
+    flags = "--batch-size", 1, "--adapt-batch", 4, "--set", "min_batch=1", "--fps", 50
     result = trta(*flags, dataset=("folder", trees.frames(tmp_path)))
     assert result["accuracy"] is None and result["updates"] >= 1 and result["pmi"] > 0
     assert result["seconds"] >= 12 / 50

@@ -23,7 +23,7 @@ from types import MethodType, SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from builders import host, same, small_cema
+from builders import defaults, host, same, small_cema
 from golden import fixture
 from torch import nn
 from torch.nn.utils import prune
@@ -657,6 +657,47 @@ def test_frames_are_served_with_the_statistics_of_the_last_update(chunk):
             plain.load_state_dict(twin.model.state_dict(), strict=False)
     per_batch = 32 // chunk
     assert runner.schedule == [(per_batch * n - 1, per_batch * n) for n in range(1, 5)]
+
+
+def test_frames_gather_until_the_method_can_learn_from_them():
+    with defaults():
+        small, whole = TRTA(host("tent"), 1, adapt_batch=8), TRTA(host("tent"), 1, adapt_batch=32)
+    with small, whole:
+        assert all(torch.equal(small(x), whole(x)) for x in torch.cat(BATCHES[:2]).split(8))
+    assert small.updates == 2 and small.schedule == whole.schedule
+
+
+def test_maps_are_served_with_the_statistics_that_their_last_batch_had():
+    layers = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 5, 1), nn.BatchNorm2d(5)
+    with defaults():
+        method, x = host("tent", nn.Sequential(*layers), lr=0), BATCHES[0][:8]
+    with TRTA(method, delay=1, adapt_batch=8) as runner:
+        runner(x)
+        assert_close(runner(x[:1]), method.model(x)[:1], rtol=0, atol=1e-4)
+    assert runner.updates == 1
+
+
+@pytest.mark.parametrize("adapt_batch", [None, 8])
+@pytest.mark.parametrize("chunk", [1, 3, 10])
+@pytest.mark.parametrize("delay", [1, 2, 3])
+def test_a_pending_update_serves_from_the_call_that_the_schedule_named(delay, chunk, adapt_batch):
+    x, named = torch.ones(chunk, 1), set()
+    with TRTA(Counter(), delay, adapt_batch=adapt_batch) as runner:
+        for _ in range(60):
+            runner(x)
+            settle(runner)
+            named.update(runner.schedule)
+    assert len(named) >= 3 and sorted(named) == runner.schedule
+
+
+def test_a_pause_puts_off_a_pending_update():
+    x = torch.ones(1, 1)
+    with TRTA(Counter(), delay=3) as runner:
+        runner(x)
+        with runner.paused():
+            runner(x), runner(x)
+        assert runner.schedule == [(0, 5)]
+        assert [(runner(x) - x).item() for _ in range(3)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize("build", [lambda: host("sar"), small_cema])
