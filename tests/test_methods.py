@@ -250,14 +250,6 @@ def test_every_host_takes_a_plug_in(name, wrapper):
     assert not torch.equal(flat(method.reference.model), flat(fixture.resnet(100)))
 
 
-def test_beside_a_broken_reference_a_host_follows_its_own_rule():
-    broken = fixture.resnet(100)
-    broken.fc.bias.data[0] = math.inf
-    method, alone = augr.Plugin(host("tent"), broken), host("tent")
-    method(X), alone(X)
-    assert torch.equal(flat(method.model), flat(alone.model))
-
-
 def test_a_plug_in_steps_even_if_its_host_selects_nothing():
     source = flat(fixture.resnet(0))
     for wrapper, reference_moves in {augr.Plugin: True, augr.KD: False}.items():

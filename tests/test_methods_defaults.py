@@ -6,7 +6,7 @@ from copy import deepcopy
 import pytest
 import torch
 from baseline_builders import BASELINES
-from builders import METHODS, defaults, host, leaves, same, small_cema
+from builders import HOSTS, METHODS, defaults, host, leaves, same, small_cema
 from golden import fixture
 from scenes import accuracy, fog, network, photos, play
 from test_contract import ALL, STATELESS, each, every_method, head
@@ -14,6 +14,7 @@ from test_contract import network as fixture_network
 from torch import nn
 from torch.testing import assert_close
 
+import augr
 import lens
 import tent
 from trta_bench.baselines import cotta
@@ -21,6 +22,7 @@ from trta_runner import TRTA
 
 X, Y = fixture.batches(0, 2)
 GATHERING = [name for name in ALL if name not in (*STATELESS, "t3a", "rotta")]
+COMBINED = [f"{name}+{plugin}" for name in HOSTS for plugin in ("kd", "augr")]
 
 
 def built(name, *model):
@@ -197,3 +199,40 @@ def test_a_state_without_its_frames_loads_and_goes_on(name):
     assert not any(tensor.shape == X[0].shape for tensor in leaves(saved))
     resumed.load_state_dict(saved)
     assert torch.equal(resumed(Y), method(Y))
+
+
+@pytest.mark.parametrize("name", ["augr-frozen", "cema+augr", *COMBINED])
+def test_a_batch_on_which_the_reference_fails_leaves_no_trace(name):
+    method, undisturbed = METHODS[name](), METHODS[name]()
+    method(X), undisturbed(X)  # now there is momentum
+    reference = method.reference or method.host.reference
+    failing = getattr(reference, "model", reference)
+    with failing.register_forward_hook(lambda _, inputs, logits: logits * math.nan):
+        logits = method(Y)
+    assert same([*method.model.parameters()], [*undisturbed.model.parameters()])
+    if name != "cema+augr":  # which keeps the images, to replay them later
+        assert same(state(method), state(undisturbed)) and torch.equal(logits, undisturbed(Y))
+
+
+def test_a_plugins_reference_logits_are_never_those_of_other_images():
+    method = built("augr-frozen")
+    method(X[:24]), method(X[24:])
+    assert method.updates == 1 and method.reference_logits is None
+    method(Y)
+    assert torch.equal(method.reference_logits, method.reference(Y))
+
+
+def test_augr_takes_the_command_lines_none_for_no_weights():
+    unweighted = [METHODS["augr"](entropy_scores=s, ce_scores=s) for s in (None, "none")]
+    assert torch.equal(*(method.base_loss(X[:, 0, 0], Y[:, 0, 0]) for method in unweighted))
+
+
+def test_a_reference_or_optimizer_that_would_go_unused_is_refused():
+    base, other = host("tent"), host("tent")
+    with pytest.raises(ValueError, match="reference_optimizer needs a network"):
+        augr.AUGR(base.model, base.optimizer, "history", other.optimizer)
+    for plugin in (augr.Plugin, augr.KD):
+        with pytest.raises(ValueError, match="a reference of its own"):
+            plugin(small_cema(), other)
+        with pytest.raises(ValueError, match="a reference"):
+            plugin(base, None)

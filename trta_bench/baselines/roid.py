@@ -260,18 +260,20 @@ def configure_model(
 ) -> nn.Module:
     """In place: train normalization layers only, on test-batch statistics, with dropout off.
 
-    `all_batchnorm=True` trains every kind of BatchNorm; False leaves all but BatchNorm2d alone.
+    Other BatchNorms than BatchNorm2d adapt their statistics, and are trained only if nothing else
+    would be. `all_batchnorm=True` always trains them, and False leaves them alone.
     `min_batch=1` treats a small batch like any other, as the published method does.
     """
     batchnorms = find_batchnorms(model, all_batchnorm)
-    use_batch_statistics(batchnorms, min_batch)
+    use_batch_statistics(batchnorms)
     trained = [layer for layer in model.modules() if isinstance(layer, NORMS)]
     if all_batchnorm or not trained:
         trained += batchnorms
     model.eval().requires_grad_(False)
     for layer in trained:
         layer.requires_grad_(True)
-    model.min_batch = min_batch  # type: ignore[assignment]
+    for part in model.modules():  # for `choose_statistics`, and for a method to read
+        part.min_batch = min_batch  # type: ignore[assignment]
     return model
 
 
@@ -319,10 +321,9 @@ def find_batchnorms(model: nn.Module, all_batchnorm: bool | None) -> list[Any]:
     return [layer for layer in model.modules() if isinstance(layer, BatchNorm)]
 
 
-def use_batch_statistics(batchnorms: list[Any], min_batch: int) -> None:
+def use_batch_statistics(batchnorms: list[Any]) -> None:
     """Keep each layer's statistics aside, as `source_mean` and `source_var`."""
     for layer in batchnorms:
-        layer.min_batch = min_batch
         if layer.track_running_stats:
             layer.register_buffer("source_mean", layer.running_mean, persistent=False)
             layer.register_buffer("source_var", layer.running_var, persistent=False)
@@ -369,10 +370,10 @@ def min_batch_of(model: nn.Module) -> int:
 def gather(method: Any, x: Tensor, *extra_loss: Any) -> Tensor:
     """Steps on a few images collapse the model. Predict them now, and learn once they add up."""
     if not method.waiting:
-        method.check(x)
+        method.check(x)  # with gradients on, which `are_probabilities` needs
     with torch.no_grad():
         logits = predict(method.model, x)
-    if logits.ndim > 2:  # one map has many samples, and a batch of them may not fit in memory
+    if logits.ndim > 2:  # each pixel is a sample, so one image is enough (and 32 may not fit)
         method.min_batch = 1
         return method.forward_and_adapt(x, *extra_loss)
     if usable(logits):
@@ -397,7 +398,7 @@ def stack(images: list[Tensor], like: Tensor) -> Tensor:
 
 
 def predict(model: nn.Module, x: Tensor) -> Tensor:
-    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    """Logits in float32: (B, C), (B,), or a map (B, C, ...) that classifies each pixel."""
     try:
         output = model(x.clone())  # autograd cannot save a tensor made in inference mode
     except RuntimeError as error:
@@ -406,7 +407,7 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
         raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
     if not isinstance(output, Tensor):
         raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
-    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+    if len(torch.atleast_1d(output)) != len(x):  # `squeeze()` makes a lone logit a scalar
         raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
     if are_probabilities(output):
         raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
@@ -416,7 +417,9 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
 def are_probabilities(output: Tensor) -> bool:
     """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
     operation = output.grad_fn
-    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+    while operation and len(operation.next_functions) == 1:
+        if "Log" in operation.name():  # log-probabilities serve as logits
+            return False
         if operation.name().startswith(("Softmax", "Sigmoid")):
             return True
         operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
@@ -459,7 +462,7 @@ def copy_trained(model: nn.Module) -> dict[str, Tensor]:
 
 
 def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    """Runs before `load_state_dict` changes anything, and refuses another network's state."""
     found = saved.get(prefix + "_extra_state", {}).get("format")
     if found != FORMAT:
         raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
@@ -472,7 +475,7 @@ def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: 
 
 
 def differs(saved: Any, own: Any) -> bool:
-    """Frozen weights must be equal. Whatever is learned need only fit."""
+    """Frozen weights must be equal, or loading would undo a retraining. The rest need only fit."""
     if isinstance(own, nn.Parameter) and not own.requires_grad:
         return not torch.equal(saved.to(own), own)
     return isinstance(own, Tensor) and saved.shape != own.shape

@@ -322,7 +322,8 @@ def require_unit_range(x: Tensor) -> None:
 def configure_model(model: nn.Module, all_batchnorm: bool | None = None) -> nn.Module:
     """In place: convert each BatchNorm, train only scales and shifts, and turn dropout off.
 
-    `all_batchnorm=True` trains every kind of BatchNorm; False leaves all but BatchNorm2d alone.
+    Other BatchNorms than BatchNorm2d adapt their statistics, and are trained only if nothing else
+    would be. `all_batchnorm=True` always trains them, and False leaves them alone.
     """
     layers = find_batchnorms(model, all_batchnorm)
     if not layers:
@@ -387,7 +388,7 @@ def stack(images: list[Tensor], like: Tensor) -> Tensor:
 
 
 def predict(model: nn.Module, x: Tensor) -> Tensor:
-    """The model's logits, in float32: (B, C), (B,) or a map (B, C, ...)."""
+    """Logits in float32: (B, C), (B,), or a map (B, C, ...) that classifies each pixel."""
     try:
         output = model(x.clone())  # autograd cannot save a tensor made in inference mode
     except RuntimeError as error:
@@ -396,7 +397,7 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
         raise ValueError(f"the images are {x.dtype}: convert them to floating point") from error
     if not isinstance(output, Tensor):
         raise ValueError(f"the model returned a {type(output).__name__}: return only its logits")
-    if output.shape[:1] != x.shape[:1] and output.numel() != len(x):
+    if len(torch.atleast_1d(output)) != len(x):  # `squeeze()` makes a lone logit a scalar
         raise ValueError(f"the model returned shape {tuple(output.shape)} for {len(x)} images")
     if are_probabilities(output):
         raise ValueError("the model returned probabilities: remove its last softmax or sigmoid")
@@ -406,7 +407,9 @@ def predict(model: nn.Module, x: Tensor) -> Tensor:
 def are_probabilities(output: Tensor) -> bool:
     """Logits can lie in [0, 1] too, so look at the last operations that autograd recorded."""
     operation = output.grad_fn
-    while operation and len(operation.next_functions) == 1 and "Log" not in operation.name():
+    while operation and len(operation.next_functions) == 1:
+        if "Log" in operation.name():  # log-probabilities serve as logits
+            return False
         if operation.name().startswith(("Softmax", "Sigmoid")):
             return True
         operation = operation.next_functions[0][0]  # look behind a reshape, a cast or a mean
@@ -466,7 +469,7 @@ def copy_model(model: nn.Module, shared: dict[int, Any]) -> nn.Module:
 
 
 def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Runs before `load_state_dict` changes anything: stale weights must not come back."""
+    """Runs before `load_state_dict` changes anything, and refuses another network's state."""
     found = saved.get(prefix + "_extra_state", {}).get("format")
     if found != FORMAT:
         raise ValueError(f"the checkpoint has format {found}; expected {FORMAT}")
@@ -479,7 +482,7 @@ def check_checkpoint(method: nn.Module, saved: dict[str, Any], prefix: str, *_: 
 
 
 def differs(saved: Any, own: Any) -> bool:
-    """Frozen weights must be equal. Whatever is learned need only fit."""
+    """Frozen weights must be equal, or loading would undo a retraining. The rest need only fit."""
     if isinstance(own, nn.Parameter) and not own.requires_grad:
         return not torch.equal(saved.to(own), own)
     return isinstance(own, Tensor) and saved.shape != own.shape
