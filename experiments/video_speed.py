@@ -6,7 +6,7 @@ Other flags go to `trta video`. Each ratio's two times are taken side by side, f
 """
 
 import argparse
-import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,6 +28,13 @@ from trta_bench.video.process import Job, process
 from trta_bench.video.recording import Frame, Recording
 
 SMALL = "64"  # pixels, for the memory runs: a smaller process shows growth more plainly
+WITH_STATUS = """
+from trta_bench import cli
+try:
+    cli.main()
+finally:
+    print(open("/proc/self/status").read())  # getrusage would start from the parent's peak
+"""
 seconds: Any = Counter()
 
 
@@ -93,12 +100,10 @@ def repeat(recording: Path, times: int, out: Path) -> Path:
 def peak_memory(recording: Path, flags: list[str], out: Path) -> tuple[float, float]:
     """Megabytes of the process, and of its review."""
     arguments = ["video", str(recording), *flags, "--image-size", SMALL, "--out", str(out)]
-    child = subprocess.Popen([sys.executable, "-m", "trta_bench", *arguments], stdout=sys.stderr)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit("trta video failed")
+    said = subprocess.check_output([sys.executable, "-c", WITH_STATUS, *arguments], text=True)
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", said)
     review = [out / "review.html", *out.glob("review/*")]
-    return usage.ru_maxrss / 2**10, sum(path.stat().st_size for path in review) / 2**20
+    return int(peak) / 2**10, sum(path.stat().st_size for path in review) / 2**20
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -108,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     args, flags = parser.parse_known_args(argv)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if not args.no_memory:  # first, since a child's peak starts from its parent's
+        if not args.no_memory:
             longer = repeat(args.recording, 10, folder / "longer.mp4")
             short = peak_memory(args.recording, flags, folder / "short")
             long = peak_memory(longer, flags, folder / "long")
