@@ -106,7 +106,10 @@ class Rewrite(TorchFunctionMode):
         args, kwargs = tree_map_only(Tensor, self.current, (args, kwargs or {}))
         if func is nn.functional.adaptive_avg_pool2d:
             return adaptive_average(*args, **kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Size):  # the tracer makes tensors of sizes, but ours are fixed
+            return torch.Size([int(side) for side in result])
+        return int(result) if func in (Tensor.size, Tensor.numel) else result
 
 
 def adaptive_average(x: Tensor, output_size: Any) -> Tensor:
