@@ -12,8 +12,11 @@ It takes no gradient, never reads the output and keeps no frame, so any network 
     method.model  # a plain network with the present correction
     method.status["shift"]  # how large that correction is
 
-A statistic here has shape (2, C): for each channel, the offset of its mean from the source's, in
-the source's standard deviations, and the log of its scale over the source's.
+At each BatchNorm in turn, a channel's *gap* is a pair, shape (2, C): the offset of its mean from
+the source's, in the source's standard deviations, and the log of its scale over the source's.
+*Content* is the variance of that gap between frames, plus its variance within a frame, among four
+horizontal strips. The layer corrects the share 1 - (content / gap²)^¼, if that is positive.
+The constants were chosen by experiment, once, for all networks.
 """
 
 from contextlib import ExitStack
@@ -36,8 +39,10 @@ GENTLE = 0.25  # the lower, the less each layer corrects, and the more it leaves
 CARRY = 0.5  # the least share that later layers correct, once an early one has proved a shift
 REACH = 0.8  # the share of the layers that is corrected; the last ones mostly see the class
 JUMP = 3.0  # a frame this many times too far from the averages starts them again
+FLOOR = 0.02  # the share of the layer's mean variance that each channel is given
 WATCHED = 6  # this many layers are measured on every frame,
 REST = 8  # and the others on one frame in this many, while nothing changes
+GAP, WITHIN = 1, 3  # rows of what `Layer.measure` returns
 
 
 class Steady(nn.Module):
@@ -56,8 +61,8 @@ class Steady(nn.Module):
         self.layers: Any = nn.ModuleList(layers_to_correct(self.model, clean))
         self.reach = max(int(REACH * len(self.layers)), 1)
         self.power = max(GENTLE, 1 / self.reach)  # a lone layer can leave nothing to the next
-        self.register_buffer("frames", self.layers[0].source.new_zeros(()))
-        self.register_buffer("rested", self.layers[0].source.new_zeros(()))
+        self.register_buffer("frames", torch.zeros((), device=next(self.layers.buffers()).device))
+        self.register_buffer("rested", torch.zeros_like(self.frames))
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -74,9 +79,9 @@ class Steady(nn.Module):
     def learn(self, layer: "Layer", seen: Tensor, watched: bool, now: "Pass") -> None:
         """The rule. Average what was `seen`, and correct the part that content cannot explain."""
         averages = layer.averages.lerp(seen, now.rate)
-        moments, usual_gap, squared_gap, within = averages
-        gap = gap_from_source(moments)
-        between = (squared_gap - usual_gap.square()).clamp(min=0)
+        moments, frame_gap, frame_gap_squared, within = averages
+        gap = pooled_gap(moments) if layer.has_scale else frame_gap
+        between = (frame_gap_squared - frame_gap.square()).clamp(min=0)
         content = halfway_to_mean(between + ALLOWANCE * within)
         ratio = halfway_to_mean(gap.square() / content)
         share = 1 - ratio.clamp(min=1) ** -self.power
@@ -89,7 +94,7 @@ class Steady(nn.Module):
         if watched:  # Does this batch still show the shift? Project its gap on the correction.
             direction = correction / content
             now.expected = now.expected + (direction * gap).sum()
-            now.missing = now.missing + (direction * (usual_gap - seen[1])).sum()
+            now.missing = now.missing + (direction * (frame_gap - seen[GAP])).sum()
             now.presence = (1 - now.missing / now.expected).clamp(0, 1)
         correction = now.presence * correction
 
@@ -117,10 +122,10 @@ class Steady(nn.Module):
 
     def count_or_restart(self, first: "Layer", seen: Tensor, now: "Pass") -> None:
         """Set the batch's weight in the averages. If conditions have changed, it replaces them."""
-        _, usual_gap, squared_gap, within = first.averages
-        between = (squared_gap - usual_gap.square()).clamp(min=0)
-        content = halfway_to_mean(between + ALLOWANCE * (within + seen[3]) / 2)
-        distance = ((seen[1] - usual_gap).square() / content).mean()
+        _, frame_gap, frame_gap_squared, within = first.averages
+        between = (frame_gap_squared - frame_gap.square()).clamp(min=0)
+        content = halfway_to_mean(between + ALLOWANCE * (within + seen[WITHIN]) / 2)
+        distance = ((seen[GAP] - frame_gap).square() / content).mean()
         # A larger batch strays less, and an average of few frames more.
         limit = JUMP * (max(now.size**-0.5, 0.5) + 4 / self.frames.clamp(min=1))
         frames = (self.frames * (distance < limit) + now.size).clamp(max=max(HORIZON, now.size))
@@ -170,9 +175,14 @@ class Steady(nn.Module):
         destination.update({prefix + name: tensor for name, tensor in saved.items()})
         return destination
 
-    def load_state_dict(self, state_dict: Any, *_: Any, **__: Any) -> Any:
-        self.check_checkpoint(state_dict)
-        self.restore(state_dict)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any, **__: Any) -> None:
+        """Behind `load_state_dict`, which goes on to the children and must find their entries."""
+        keys = [key for key in state_dict if key.startswith(prefix)]
+        saved = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
+        self.check_checkpoint(saved)
+        self.restore(saved)
+        for name, child in self.named_children():
+            state_dict.update(child.state_dict(prefix=f"{prefix}{name}."))
 
     def check_checkpoint(self, saved: Any) -> None:
         if saved.get("format") != FORMAT:
@@ -211,16 +221,16 @@ class Pass:
         self.missing = zero  # how much less than that this batch has
 
 
-def gap_from_source(moments: Tensor) -> Tensor:
-    """From each channel's mean and mean square, (..., 2, C), to its offset and log scale."""
-    mean, square = moments.unbind(-2)
-    return torch.stack([mean, floored(square - mean.square()).log() / 2], -2)
+def pooled_gap(moments: Tensor) -> Tensor:
+    """From mean and mean square: the gap of the frames together, as BatchNorm pools them."""
+    mean, square = moments
+    return torch.stack([mean, floored(square - mean.square()).log() / 2])
 
 
 def floored(variance: Tensor) -> Tensor:
     """A channel that blur has emptied holds only noise, and must not be amplified much."""
     variance = variance.clamp(min=1e-8)
-    return variance.lerp(variance.mean(-1, keepdim=True), 0.02)
+    return variance.lerp(variance.mean(-1, keepdim=True), FLOOR)
 
 
 def halfway_to_mean(estimates: Tensor) -> Tensor:
@@ -229,9 +239,9 @@ def halfway_to_mean(estimates: Tensor) -> Tensor:
 
 
 def shows_something(inputs: Any) -> Tensor:
-    """False if the batch is empty, or any of its frames is blank or has a NaN."""
+    """False if the batch is empty or has a blank frame. The layers find a NaN for themselves."""
     x = next((t for t in tree_flatten(inputs)[0] if isinstance(t, Tensor)), None)
-    if x is None or x.ndim < 3 or x.numel() == 0:  # not pictures: the layers check for themselves
+    if x is None or x.ndim < 3 or x.numel() == 0:  # no pictures
         return torch.tensor(x is None or x.numel() > 0)
     pixels = x.flatten(-2)
     return (pixels.amax(-1) > pixels.amin(-1)).any(-1).all()
@@ -247,6 +257,7 @@ class Layer(nn.Module):
     averages: Tensor  # of what `measure` returns
     correction: Tensor  # for the last batch
     target: Any  # the model's layer
+    has_scale = True
 
     def __init__(self, target: nn.Module, mean: Tensor, variance: Tensor) -> None:
         super().__init__()
@@ -258,30 +269,32 @@ class Layer(nn.Module):
         self.register_buffer("correction", mean.new_zeros(2, len(mean)))
 
     def measure(self, x: Tensor) -> Tensor:
-        """Over the batch: the moments, each frame's gap, its square, and its strips' variance."""
+        """Means over the batch, (4, 2, C): moments, gap, gap², and variance among the strips."""
         mean, _, deviation = self.source
         x = x.float().reshape(*x.shape[:2], -1)
-        if x.shape[2] < 4:
+        length, left_over = divmod(x.shape[2], 4)
+        if length == 0:
             return self.measure_vectors((x.mean(2) - mean) / deviation)
-        length = x.shape[2] // 4
-        strips = x[..., : 4 * length].unflatten(2, (4, length))
-        first = strips.mean(3).permute(2, 0, 1)  # (4, B, C)
-        second = torch.linalg.vector_norm(strips, dim=3).square().permute(2, 0, 1) / length
-        variance = (second - first.square() + self.eps) / deviation.square()
-        offset = (first - mean) / deviation
+        strips = (x[..., :-left_over] if left_over else x).unflatten(2, (4, length))
+        strip_mean = strips.mean(3).permute(2, 0, 1)  # (4, B, C)
+        strip_square = torch.linalg.vector_norm(strips, dim=3).square().permute(2, 0, 1) / length
+        variance = (strip_square - strip_mean.square() + self.eps) / deviation.square()
+        offset = (strip_mean - mean) / deviation
 
         frame_offset = offset.mean(0)
-        apart = (offset - frame_offset).square()
-        spread = floored(variance + apart)  # of each strip, about the frame's mean
+        offset_apart = (offset - frame_offset).square()
+        spread = floored(variance + offset_apart)  # of each strip, about the frame's mean
         frame_spread = spread.mean(0)
-        within = torch.stack([apart, ((spread / frame_spread - 1) / 2).square()], 2).mean(0)
+        scale_apart = (spread / frame_spread - 1).square() / 4  # ½ log r is about ½ (r - 1)
+        within = torch.stack([offset_apart, scale_apart], 2).mean(0)
         moments = torch.stack([frame_offset, (variance + offset.square()).mean(0)], 1)
         gap = torch.stack([frame_offset, frame_spread.log() / 2], 1)
         return torch.stack([moments, gap, gap.square(), within], 1).mean(0)
 
     def measure_vectors(self, offset: Tensor) -> Tensor:
         """Without positions there are no strips: take the source's whole variance for content."""
-        moments = torch.stack([offset, offset.square() + 1], 1)
+        self.has_scale = False  # nor has one vector a spread, so only the offset is corrected
+        moments = torch.stack([offset, offset.square()], 1)
         gap = torch.stack([offset, torch.zeros_like(offset)], 1)
         return torch.stack([moments, gap, gap.square(), torch.ones_like(gap)], 1).mean(0)
 
@@ -361,7 +374,8 @@ def clean_outputs(convolution: Any, x: Tensor) -> Tensor:
     if len(x) < 8 or not shows_something(x) or not x.isfinite().all():
         raise ValueError("clean must be 8 or more varied images (64 is good), none blank or NaN")
     name = type(convolution).__name__
-    if "Std" in name or "weight" not in dict(convolution.named_parameters()):
+    standardized = "Std" in name  # as timm's StdConv2d is
+    if standardized or "weight" not in dict(convolution.named_parameters()):  # or weight_norm
         raise ValueError(f"the first convolution, a {name}, rescales its weights: it cannot adapt")
     return convolution(x)
 
@@ -382,4 +396,4 @@ def frozen_copy(model: nn.Module) -> nn.Module:
 def fingerprint(model: nn.Module) -> Tensor:
     """The length of each tensor: enough to tell a retrained network, and the same on any device."""
     tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    return torch.tensor([float(t.cpu().double().norm()) for t in tensors]).nan_to_num()
+    return torch.tensor([float(t.detach().cpu().double().norm()) for t in tensors]).nan_to_num()

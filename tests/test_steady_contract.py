@@ -69,6 +69,7 @@ def test_any_number_of_dimensions_is_corrected(norm, shape):
     method = steady.Steady(norm(4))
     assert torch.allclose(method(x), x, atol=0.1)
     assert abs(play(method, x + 8, 1)[32:].mean()) < 4
+    assert torch.allclose(method.model.running_var, torch.ones(4), atol=0.25)
 
 
 def test_a_detector_takes_a_list_of_any_sizes_in_line_and_under_the_runner():
@@ -170,6 +171,9 @@ def test_a_checkpoint_continues_exactly_and_reset_starts_afresh(build):
     first = play(method, DUSK[:21], 1)
     torch.save(method.state_dict(), file)
     restarted.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    nested = nn.Sequential(build())
+    nested.load_state_dict(nn.Sequential(method).state_dict())
+    assert nested[0].status == method.status
     assert torch.equal(restarted.model(DUSK), method.model(DUSK))
     assert torch.equal(play(restarted, DUSK, 1), play(method, DUSK, 1))
     assert not any(name.startswith("model") for name in method.state_dict())
