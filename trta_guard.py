@@ -1,23 +1,21 @@
-"""The guard: adaptation that can be left running on a camera.
+"""The guard: Steady's gain always, and a learning method's on top while that is safe.
 
-A camera's neighbouring frames show the same thing, and a method that learns from them as they come
-makes the model worse. The guard remembers only frames that show something new. Half of them teach
-the method; on the other half the adapted model must seem better than the source, or the source is
-served. When the frames change in kind, as when fog lifts, the guard starts again.
+A method such as Lens or Tent gains more than Steady on a long stream that mixes classes, and ruins
+the model on any other. The guard serves Steady from the first frame, and gathers the frames that
+show something new. Each batch of them first tests what the method has learned, and then teaches it.
+The method's model is served only while it keeps passing. When conditions change, Steady takes over.
 
-    guard = trta_guard.Guard(method)  # a method that has not learned yet, already on its device
+    guard = trta_guard.Guard(method)  # before it has learned; without BatchNorm, add clean=x
     logits = guard(x)  # images (B, C, H, W), for any B; or give the guard to trta_runner.TRTA
     guard.status  # what is served, and why
     guard.model  # that network: plain, with fixed statistics, ready to save or export
 """
 
 import logging
-import math
-import random
+import statistics
 from collections import deque
 from contextlib import ExitStack
 from copy import deepcopy
-from itertools import chain
 from typing import Any
 
 import torch
@@ -25,72 +23,109 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
+from steady import Steady, fingerprint, is_batchnorm
+
 __all__ = ["Guard"]
 
-FORMAT = 1  # of state_dict()
+FORMAT = 2  # of state_dict()
+BATCH = 32  # new scenes for each trial and update
 ALIKE = 0.8  # a frame is new if its thumbnail's cosine with each of the last 64 new ones is less
-HELD = 64  # frames to learn from, and as many to judge on
-HORIZON = 512  # each of the two samples reaches back about this many of its frames
-FIRST, NEXT = 24, 16  # frames to learn from that the first update waits for, and each later one
-RECENT, CHANGE = 16, 2.3  # the last frames are of another kind if this many deviations away
-Scene = dict[str, Any]  # its number, frame and traits; once judged on, the source's logits
+WEIGHT = 0.2  # of the latest batch, in the running advantage and the candidate's statistics
+SLACK = 0.06  # once served, a model stays until its advantage is this far below the margin
+HOPELESS = -0.3  # below this advantage, the method starts again
+RECENT, USUAL = 6, 1024  # the last few frames are compared with up to this many before them,
+CHANGE = 7.0  # and are of another kind if this many standard deviations away
 log = logging.getLogger("trta_guard")
 
 
 class Guard(nn.Module):
-    """Serves what `method` has learned while its `advantage` over the source exceeds `margin`."""
+    """Serves what `method` has learned once its `advantage` over Steady exceeds `margin`."""
 
-    lessons: list[Scene]  # to learn from
-    tests: list[Scene]  # to judge on
-
-    def __init__(self, method: Any, margin: float = 0.09) -> None:
+    @torch.inference_mode(False)
+    def __init__(self, method: Any, margin: float = 0.09, clean: Tensor | None = None) -> None:
         super().__init__()
         if reason := getattr(method, "inline_only", None):
             raise ValueError(f"{type(method).__name__} cannot be guarded: {reason}")
         self.method, self.margin = method, margin
-        self.model = plain(method.model)
-        self.rivals = plain(method.model), plain(method.model)  # the source and the candidate
+        source = plain(method.model)
+        self.fingerprint = fingerprint(source)
+        can_correct = clean is not None or any(map(is_batchnorm, source.modules()))
+        self.steady: Any = Steady(source, clean) if can_correct else Uncorrected(source)
+        self.candidate = twin(self.steady.model, method.model)  # what the method has learned
+        self.model = twin(self.steady.model, method.model)  # what is served: one of the two
         self.forget()
 
     def forward(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            logits = self.model(x)
-        self.adapt_only(x)
+        served = corrected = self.watch(x)
+        if self.is_adapted():
+            with torch.no_grad():
+                served = self.model(x)
+        self.gather(x, corrected)
+        return served
+
+    def adapt_only(self, x: Tensor) -> bool:
+        """For the runner, which serves `model` itself."""
+        self.gather(x, self.watch(x))
+        return True
+
+    @torch.inference_mode(False)
+    def update(self, frames: Tensor, corrected: Tensor) -> None:
+        """Test the candidate on frames that it has not learned from, and then learn from them."""
+        if self.lessons:
+            with torch.no_grad():
+                self.decide(advantage(self.candidate(frames).cpu(), corrected))
+        self.method(frames)
+        self.lessons += 1
+        take_over(self.candidate, self.method.model, frames, max(1 / self.lessons, WEIGHT))
+        self.note(updates=self.status["updates"] + 1)
+
+    def decide(self, score: float) -> None:
+        running = (1 - WEIGHT) * (self.status["advantage"] or 0) + WEIGHT * score
+        self.note(advantage=running)
+        if running > self.margin - (SLACK if self.is_adapted() else 0):
+            if score > min(self.margin, 0):  # otherwise, what passed before stays
+                self.serve(self.candidate, "it is surer than Steady on scenes it has not learned")
+        elif running < HOPELESS:
+            self.start_again("the adapted model is clearly worse")
+        else:
+            self.serve(self.steady.model, "the adapted model does not seem better")
+
+    @torch.inference_mode(False)
+    def watch(self, x: Tensor) -> Tensor:
+        """Steady's logits. If conditions have changed, what was learned is dropped first."""
+        if not isinstance(x, Tensor) or x.ndim != 4:
+            found = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise ValueError(f"the guard takes images (B, C, H, W), not {found}")
+        if not self.checked and len(x):
+            self.check(x)
+        logits = self.steady(x)
+        shift = self.steady.status["shift"]
+        self.note(shift=shift)
+        seen = F.pad(traits(x), (0, 1), value=shift)
+        for row in seen[seen.isfinite().all(1)]:
+            self.history = torch.cat([self.history[-USUAL:], row[None]])
+            if self.lessons and has_changed(self.history):
+                self.start_again("the conditions have changed")
+                self.history = self.history[-1:]
+        if not self.is_adapted():
+            self.serve(self.steady.model, self.status["reason"])
         return logits
 
     @torch.inference_mode(False)
-    def adapt_only(self, x: Tensor) -> bool:
-        """Remember the new scenes in `x`; update if enough have gathered. Did `model` change?"""
-        if x.ndim != 4:
-            raise ValueError(f"the guard takes images (B, C, H, W), not shape {tuple(x.shape)}")
-        before = self.status
-        for frame in x.detach().cpu():
-            if self.is_new(frame):
-                self.remember(frame)
-                if self.has_changed():
-                    self.start_again("the frames have changed in kind")
-        if self.unlearned >= NEXT and min(len(self.lessons), len(self.tests)) >= FIRST:
-            self.update(x.device)
-        return any(self.status[key] != before[key] for key in ("updates", "fallbacks"))
-
-    def update(self, device: torch.device) -> None:
-        source, candidate = self.rivals
-        lessons, self.unlearned = frames(self.lessons, device), 0
-        self.method(lessons)
-        with torch.no_grad():
-            take_over(candidate, self.method.model, lessons)
-            if unseen := [scene for scene in self.tests if "logits" not in scene]:
-                for scene, logits in zip(unseen, source(frames(unseen, device)).cpu(), strict=True):
-                    scene["logits"] = logits
-            before = torch.stack([scene["logits"] for scene in self.tests])
-            score = advantage(candidate(frames(self.tests, device)).cpu(), before)
-        self.note(updates=self.status["updates"] + 1, advantage=score)
-        if score is not None and score > self.margin:
-            self.serve("adapted", "it seems better than the source on frames it has not learned")
-        else:
-            self.serve("source", "the adapted model does not seem better")
-            if score is None or score < -self.margin:
-                self.method.reset()
+    def gather(self, x: Tensor, logits: Tensor) -> None:
+        if not len(x):
+            return
+        if is_map(logits):
+            self.note(reason="Steady alone serves a network that gives a map of logits")
+            return
+        for frame, row in zip(x.detach().cpu(), logits.reshape(len(x), -1).cpu(), strict=True):
+            if row.isfinite().all() and self.is_new(frame):
+                self.waiting.append((frame.clone(), row.clone()))
+                self.note(scenes=self.status["scenes"] + 1)
+            if len(self.waiting) == BATCH:
+                frames, rows = zip(*self.waiting, strict=True)
+                self.waiting = []
+                self.update(stack(frames).to(x), torch.stack(rows))
 
     def is_new(self, frame: Tensor) -> bool:
         small = F.adaptive_avg_pool2d(frame.float(), 8)
@@ -103,136 +138,232 @@ class Guard(nn.Module):
         self.thumbnails.append(pattern)
         return True
 
-    def remember(self, frame: Tensor) -> None:
-        """Reservoir sampling. Runs of 8 go to each sample in turn, to keep near twins together."""
-        if self.lessons and frame.shape != (shape := self.lessons[0]["frame"].shape):
-            frame = F.interpolate(frame[None].float(), shape[1:], mode="area")[0].to(frame.dtype)
-        scene: Scene = {"number": self.count, "frame": frame.clone(), "traits": traits(frame)}
-        self.recent.append(scene["traits"])
-        sample = self.tests if self.count // 8 % 2 else self.lessons
-        place = len(sample)
-        if place == HELD:
-            place = random.Random(self.count).randrange(min(self.count // 2, HORIZON))
-        if place < HELD:
-            sample[place : place + 1] = [scene]
-            self.unlearned += sample is self.lessons
-        self.count += 1
-        self.note(scenes=len(self.lessons) + len(self.tests))
-
-    def has_changed(self) -> bool:
-        """Whether the recent frames' mean traits are far from the others' (Mahalanobis)."""
-        held = self.lessons + self.tests
-        older = [scene["traits"] for scene in held if scene["number"] < self.count - RECENT]
-        if len(older) < 2 * RECENT:
-            return False
-        usual = torch.stack(older)
-        gap = torch.stack([*self.recent]).mean(0) - usual.mean(0)
-        spread = usual.T.cov() + 1e-4 * torch.eye(len(gap))
-        return bool(gap @ torch.linalg.solve(spread, gap) > CHANGE**2)
-
-    def serve(self, choice: str, reason: str) -> None:
+    def check(self, x: Tensor, output: Any = None) -> None:
+        """Fail on the first call for what an update would refuse much later."""
+        if not x.is_floating_point():
+            raise ValueError(f"the images are {x.dtype}: convert them to floating point")
         with torch.no_grad():
-            winner = own(self.rivals[choice == "adapted"])
-            for name, tensor in own(self.model).items():
-                tensor.copy_(winner[name])
-        if choice != self.status["serving"]:
-            log.info("serving the %s model: %s", choice, reason)
-            self.note(fallbacks=self.status["fallbacks"] + (choice == "source"))
-        self.note(serving=choice, reason=reason)
+            output = self.model(x[:2]) if output is None else output
+        if not isinstance(output, Tensor):
+            remedy = "return only its logits, or use Steady alone"
+            raise ValueError(f"the model returned a {type(output).__name__}: {remedy}")
+        if hasattr(self.method, "check") and not is_map(output):
+            self.method.check(x)
+        self.checked = True
+
+    def is_adapted(self) -> bool:
+        return bool(self.status["serving"] == "adapted")
+
+    def serve(self, winner: nn.Module, reason: str) -> None:
+        assign(own(self.model), tensors(winner))
+        if winner is self.candidate:
+            serving = "adapted"
+        else:  # by the last few seconds, as one frame may need no correction and the next some
+            serving = "corrected" if self.history[-128:, -1].any() else "source"
+        if serving != self.status["serving"]:
+            log.info("serving the %s model: %s", serving, reason)
+            self.note(fallbacks=self.status["fallbacks"] + self.is_adapted())
+        self.note(serving=serving, reason=reason)
 
     def note(self, **news: Any) -> None:
         self.status: dict[str, Any] = self.status | news  # replaced whole, for other threads
 
     def start_again(self, reason: str) -> None:
-        self.serve("source", reason)
+        self.serve(self.steady.model, reason)
         self.method.reset()
-        self.lessons, self.tests, self.count, self.unlearned = [], [], 0, 0
+        self.waiting, self.lessons = [], 0
+        self.thumbnails.clear()
         self.note(scenes=0, advantage=None)
 
     def forget(self) -> None:
-        self.lessons, self.tests = [], []
+        self.waiting: list[tuple[Tensor, Tensor]] = []  # new scenes, each with Steady's logits
         self.thumbnails: deque[Tensor] = deque(maxlen=64)
-        self.recent: deque[Tensor] = deque(maxlen=RECENT)
-        self.count = self.unlearned = 0
+        self.history = torch.empty(0, 7)  # for each frame: its traits, then Steady's shift
+        self.lessons = 0  # updates since the method was last reset
+        self.checked = False
         self.status = {"serving": "source", "reason": "too few scenes so far", "advantage": None}
-        self.note(scenes=0, updates=0, fallbacks=0)
+        self.note(shift=0.0, scenes=0, updates=0, fallbacks=0)
 
     @torch.inference_mode(False)
     def reset(self) -> None:
         """Forget everything that was seen or learned."""
-        self.start_again("it was reset")
+        self.method.reset()
+        self.steady.reset()
+        for copy in self.model, self.candidate:
+            assign(own(copy), tensors(self.steady.model))
         self.forget()
 
     def train(self, mode: bool = True) -> Any:
         """Change nothing: the served model stays in eval mode, and the method in its own."""
         return self
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return {
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        """Never a frame or a thumbnail, not even from the method's own memory."""
+        saved = self.method.state_dict(prefix="method.")
+        for name, module in self.method.named_modules(prefix="method"):
+            if hasattr(module, "without_frames"):
+                key = f"{name}._extra_state"
+                saved[key] = module.without_frames(saved[key])
+        saved.update(self.steady.state_dict(prefix="steady."))
+        for prefix, copy in ("model", self.model), ("candidate", self.candidate):
+            saved.update({f"{prefix}.{name}": t.detach().clone() for name, t in own(copy).items()})
+        saved["_extra_state"] = {
             "format": FORMAT,
-            "samples": [[dict(scene) for scene in s] for s in (self.lessons, self.tests)],
-            "latest": [list(self.thumbnails), list(self.recent)],
-            "counts": [self.count, self.unlearned],
+            "fingerprint": self.fingerprint,
+            "history": self.history,
+            "lessons": self.lessons,
             "status": self.status,
         }
+        return saved
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state.get("format") != FORMAT:
-            raise ValueError(f"the checkpoint has format {state.get('format')}; expected {FORMAT}")
+    @torch.inference_mode(False)
+    def load_state_dict(self, state_dict: Any, *_: Any, **__: Any) -> Any:
+        """Every check comes before the first change."""
+        found = state_dict.get("_extra_state", {}).get("format")
+        if found not in (1, FORMAT):
+            raise ValueError(f"the checkpoint has format {found}; expected 1 or {FORMAT}")
+        saved = self.from_format_1(state_dict) if found == 1 else state_dict
+        extra = saved["_extra_state"]
+        theirs, ours = extra["fingerprint"].cpu(), self.fingerprint
+        if theirs.shape != ours.shape or not ours.allclose(theirs):
+            raise ValueError("the checkpoint is of another network")
+        if part(saved, "model").keys() != own(self.model).keys():
+            raise ValueError("the checkpoint is of another method, or differs in having clean=")
+        self.steady.check_checkpoint(part(saved, "steady"))
+
+        self.method.load_state_dict(part(saved, "method"))
+        self.steady.load_state_dict(part(saved, "steady"))
+        assign(own(self.model), part(saved, "model"))
+        assign(own(self.candidate), part(saved, "candidate"))
         self.forget()
-        self.lessons, self.tests = (
-            [{k: v.cpu() if isinstance(v, Tensor) else v for k, v in scene.items()} for scene in s]
-            for s in state["samples"]
-        )
-        for latest, saved in zip((self.thumbnails, self.recent), state["latest"], strict=True):
-            latest.extend(tensor.cpu() for tensor in saved)
-        self.count, self.unlearned = state["counts"]
-        self.status = dict(state["status"])
+        self.history, self.lessons = extra["history"].cpu(), extra["lessons"]
+        self.note(**extra["status"])
+
+    def from_format_1(self, old: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 had frames and the whole served model, but no Steady and no fingerprint."""
+        served, ours = part(old, "model"), tensors(self.model)
+        for name, tensor in ours.items():
+            theirs = served.get(name, tensor).to(tensor)
+            frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+            if theirs.shape != tensor.shape or (frozen and not theirs.equal(tensor)):
+                raise ValueError(f"the checkpoint is of another network: see {name}")
+        new = {key: value for key, value in old.items() if key.startswith("method.")}
+        for key, value in self.steady.state_dict(prefix="steady.").items():
+            new[key] = value if key.endswith(("format", "fingerprint")) else value * 0
+        for name, tensor in own(self.model).items():
+            new[f"model.{name}"] = new[f"candidate.{name}"] = served.get(name, tensor)
+
+        extra = old["_extra_state"]
+        scenes = sorted(extra["samples"][0] + extra["samples"][1], key=lambda s: s["number"])
+        rows = [F.pad(scene["traits"].cpu(), (0, 1))[None] for scene in scenes]
+        new["_extra_state"] = {
+            "fingerprint": self.fingerprint,
+            "history": torch.cat([torch.empty(0, 7), *rows]),
+            "lessons": int(extra["status"]["serving"] == "adapted"),
+            "status": extra["status"],
+        }
+        return new
 
 
-def advantage(adapted: Tensor, source: Tensor) -> float | None:
-    """How much better the adapted model's logits look, in nats; None if they are not finite."""
-    (doubt, variety), (old_doubt, old_variety) = entropies(adapted), entropies(source)
-    spread = variety - old_variety
-    # Harm spreads the predictions too. Among few classes it leaves them sure, so it earns less.
-    credit = min(math.log10(adapted[0].numel()), 3) / 4
-    score = old_doubt - doubt + spread.where(spread < 0, credit * spread)
-    return float(score) if score.isfinite() else None
+class Uncorrected(nn.Module):
+    """Stands in for Steady, if the network has no BatchNorm and there are no clean images."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.status = model, {"shift": 0.0}
+
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Any:
+        return self.model(x)
+
+    def reset(self) -> None:
+        """There is nothing to forget, to save or to load."""
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        return {}
+
+    def load_state_dict(self, *_: Any, **__: Any) -> Any:
+        pass
+
+    check_checkpoint = load_state_dict
 
 
-def entropies(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean entropy of the predictions, and the entropy of their mean."""
+# Judging without labels.
+
+
+def advantage(adapted: Tensor, corrected: Tensor) -> float:
+    """How much surer the adapted model is than Steady's, in nats."""
+    new, old = probabilities(adapted), probabilities(corrected)
+    surer = entropy(old).mean() - entropy(new).mean()
+    # Fewer classes in the answers count against it. More do not count for it: so does harm look.
+    variety = entropy(new.mean(0)) - entropy(old.mean(0))
+    score = surer + variety.clamp(max=0)
+    # Any method makes itself surer. If it changes few answers, that is all that it has done.
+    changed = (new.argmax(1) != old.argmax(1)).float().mean()
+    score = score.minimum(score * (changed / 0.15 - 1).clamp(0, 1))
+    return float(score.nan_to_num(-10.0))
+
+
+def probabilities(logits: Tensor) -> Tensor:
     z = logits.float().reshape(len(logits), -1)
     z = z if z.shape[1] > 1 else F.pad(z, (1, 0))  # one logit stands for two classes
     z = z - z.mean(1, keepdim=True)
-    p = (2 * z / z.std()).softmax(1)  # at a common scale, as scaling changes no prediction
-    return torch.special.entr(p).sum(1).mean(), torch.special.entr(p.mean(0)).sum()
+    return (2 * z / z.std()).softmax(1)  # at a common scale, as scaling changes no prediction
 
 
-def traits(frame: Tensor) -> Tensor:
-    """Log contrast at five scales, and brightness: what weather, noise and blur change."""
-    x, details = frame[None].float(), []
-    brightness = x.mean()
+def entropy(p: Tensor) -> Tensor:
+    return torch.special.entr(p).sum(-1)
+
+
+def is_map(logits: Tensor) -> bool:
+    return logits.shape[2:].numel() > 1
+
+
+def traits(images: Tensor) -> Tensor:
+    """Log contrast at five scales, and brightness: (B, 6). Not finite for a blank frame."""
+    x, details = images.detach().float(), []
+    brightness = x.mean((1, 2, 3))
+    blank = (x.amax((2, 3)) == x.amin((2, 3))).all(1)
     for _ in range(4):
         coarse = F.avg_pool2d(x, 2, ceil_mode=True)
         details.append(x - F.interpolate(coarse, x.shape[2:]))
         x = coarse
     details.append(x - x.mean((2, 3), keepdim=True))
-    energy = torch.stack([detail.square().mean() for detail in details])
-    return torch.cat([(energy + 1e-6 * energy.sum()).log() / 2, brightness[None]])
+    energy = torch.stack([detail.square().mean((1, 2, 3)) for detail in details], 1)
+    contrast = (energy + 1e-6 * energy.sum(1, keepdim=True)).log() / 2
+    return torch.cat([contrast, brightness.masked_fill(blank, torch.nan)[:, None]], 1).cpu()
 
 
-def frames(scenes: list[Scene], device: torch.device) -> Tensor:
-    return torch.stack([scene["frame"] for scene in scenes]).to(device)
+def has_changed(history: Tensor) -> bool:
+    """Whether the last few frames differ from the earlier ones, more than such runs ever do."""
+    if len(history) < BATCH:
+        return False
+    runs = F.avg_pool1d(history.T, RECENT, stride=1).T  # the mean of each run of frames
+    usual, recent = runs[:-RECENT], runs[-1]
+    shift = usual[:, -1].mean()
+    if shift > 0.2 and recent[-1] < shift / 3:  # Steady has stopped correcting
+        return True
+    gap = (recent - usual.mean(0))[:-1]
+    spread = usual[:, :-1].T.cov() + 1e-4 * torch.eye(len(gap))
+    limit = CHANGE**2 * (1 + 64 / len(usual))  # a short history understates the spread
+    return bool(gap @ torch.linalg.solve(spread, gap) > limit)
 
 
-@torch.inference_mode(False)
+def stack(frames: tuple[Tensor, ...]) -> Tensor:
+    """As one batch, at the size that most of them have."""
+    size = statistics.mode(frame.shape[1:] for frame in frames)
+    rows = [frame[None] for frame in frames]
+    return torch.cat(
+        [x if x.shape[2:] == size else F.interpolate(x.float(), size, mode="area") for x in rows]
+    )
+
+
+# Copies of the network.
+
+
 def plain(model: nn.Module) -> nn.Module:
     """A copy that shares the frozen weights, and whose BatchNorm has the source's statistics."""
-    shared: dict[int, Any] = {id(p): p for p in model.parameters() if not p.requires_grad}
-    for layer in model.modules():  # computed weights, which deepcopy refuses
-        shared |= {id(t): t.detach() for t in vars(layer).values() if getattr(t, "grad_fn", None)}
-    copy = deepcopy(model, shared).eval()
+    copy = twin(model, model)
     for name, layer in copy.named_modules():
         if isinstance(layer, BatchNorm) and hasattr(layer, "source_mean"):
             mean, var = layer.get_buffer("source_mean"), layer.get_buffer("source_var")
@@ -249,31 +380,57 @@ def plain(model: nn.Module) -> nn.Module:
     return copy
 
 
-def own(model: nn.Module) -> dict[str, Tensor]:
-    """The tensors that an update may change."""
-    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
-    return dict(chain(trained, model.named_buffers()))
+def twin(model: nn.Module, learning: nn.Module) -> nn.Module:
+    """A copy in eval mode. It owns its buffers, and the parameters that `learning` trains."""
+    trained, shared = own(learning), {}
+    for name, p in model.named_parameters():
+        shared[id(p)] = nn.Parameter(p.detach().clone()) if name in trained else p
+    for layer in model.modules():  # computed weights, which deepcopy refuses
+        shared |= {id(t): t.detach() for t in vars(layer).values() if getattr(t, "grad_fn", None)}
+    return deepcopy(model, shared).eval()
 
 
-def take_over(candidate: nn.Module, learned: nn.Module, x: Tensor) -> None:
-    """Copy what was learned. Each BatchNorm layer that adapts gets the statistics of images `x`."""
-    adapting = {
+@torch.no_grad()
+def take_over(candidate: nn.Module, learned: nn.Module, x: Tensor, weight: float) -> None:
+    """Copy what was learned. Layers that use batch statistics average in those of images `x`."""
+    on_batch = {
         name
-        for name, m in learned.named_modules()
-        if isinstance(m, BatchNorm)
-        and (m.training or hasattr(m, "source_mean") or getattr(m.weight, "requires_grad", False))
+        for name, layer in learned.named_modules()
+        if isinstance(layer, BatchNorm) and (layer.training or hasattr(layer, "source_mean"))
     }
     news = own(learned)
     for name, tensor in own(candidate).items():
-        if tensor.requires_grad or name.rpartition(".")[0] not in adapting:
+        if name in news and (tensor.requires_grad or name.rpartition(".")[0] not in on_batch):
             tensor.copy_(news[name])
 
     def measure(layer: Any, inputs: tuple[Tensor]) -> None:
-        mean, var = layer.running_mean.zero_(), layer.running_var.zero_()  # they may hold a NaN
-        F.batch_norm(inputs[0], mean, var, training=True, momentum=1.0)
+        mean, var = layer.running_mean.nan_to_num_(), layer.running_var.nan_to_num_()
+        F.batch_norm(inputs[0], mean, var, training=True, momentum=weight)
 
     with ExitStack() as hooks:
-        for name in adapting:
+        for name in on_batch:
             hooks.enter_context(candidate.get_submodule(name).register_forward_pre_hook(measure))
-        if adapting:
+        if on_batch:
             candidate(x)
+
+
+def tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def own(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that an update may change."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return {**trained, **dict(model.named_buffers())}
+
+
+@torch.no_grad()
+def assign(targets: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+    for name, tensor in targets.items():
+        tensor.copy_(values[name])
+
+
+def part(saved: dict[str, Any], name: str) -> dict[str, Any]:
+    """One module's entries in a checkpoint."""
+    prefix = name + "."
+    return {key.removeprefix(prefix): v for key, v in saved.items() if key.startswith(prefix)}

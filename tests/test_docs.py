@@ -48,7 +48,11 @@ def execute(tmp_path, monkeypatch):
 
 def test_readme(execute):
     names = execute("README.md")
-    assert names["runner"].updates >= 1 and names["guard"].status["scenes"] >= 1
+    assert names["runner"].updates >= 1 and names["method"].status["shift"] > 0
+
+
+def test_steady_page(execute):
+    assert execute("docs/steady.md")["method"].status["shift"] > 0
 
 
 def test_lens_page(execute):
@@ -76,23 +80,44 @@ def test_data_page(execute, tmp_path, monkeypatch):
     assert [len(segment) for segment in names["segments"]] == [24, 24]
 
 
+def write_camera(scenes, codec="mpeg4", container="mp4", start=0, rotation=0):
+    with av.open("camera.mp4", "w", container) as video:
+        stream = video.add_stream(codec, 200, width=64, height=64)
+        stream.set_display_rotation(rotation)
+        for number, scene in enumerate(scenes):
+            frame = av.VideoFrame.from_ndarray(scene.repeat(8, 0).repeat(8, 1), format="rgb24")
+            frame.pts = 200 * start + number
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())
+
+
+@pytest.mark.parametrize(
+    "kind", [{"rotation": 90}, {"container": "h264"}, {"container": "mpegts", "start": 3600}]
+)
+def test_the_camera_loop_reads_files_as_devices_write_them(execute, monkeypatch, kind):
+    scenes = np.zeros((3, 8, 8, 3), np.uint8)
+    scenes[:, :4] = 255  # a white sky, which a quarter turn to the left puts on the left
+    write_camera(scenes, "libx264", **kind)
+    monkeypatch.setattr("time.sleep", (naps := []).append)
+    exec(code("docs/deploy.md").partition("def save")[0], names := {})
+    frames = torch.cat(list(names["camera"]("camera.mp4")))
+    assert len(frames) == 3 and max(naps) < 1
+    assert (frames[..., 200, 20].mean() > 0) == ("rotation" in kind)
+
+
 def test_the_camera_loop_learns_exports_and_restarts(execute, monkeypatch):
     assert "trta_bench" not in (page := code("docs/deploy.md"))
-    with av.open("camera.mp4", "w") as video:
-        stream = video.add_stream("mpeg4", 200, width=64, height=64)
-        for scene in np.random.default_rng(0).integers(256, size=(50, 8, 8, 3), dtype=np.uint8):
-            pixels = scene.repeat(8, 0).repeat(8, 1)
-            video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-        video.mux(stream.encode())
+    write_camera(np.random.default_rng(0).integers(256, size=(70, 8, 8, 3), dtype=np.uint8))
     monkeypatch.setattr(trta_runner, "TRTA", partial(trta_runner.TRTA, delay=1))  # no clock
     monkeypatch.setattr(trta_guard, "Guard", partial(trta_guard.Guard, margin=-torch.inf))
     names = execute("docs/deploy.md")
     guard, x = names["guard"], names["x"]
-    assert (guard.status["serving"], guard.status["updates"]) == ("adapted", 1)
+    assert (guard.status["serving"], guard.status["updates"]) == ("adapted", 2)
     served, session = guard.model(x), onnxruntime.InferenceSession("served.onnx")
     (onnx,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     for logits in (names["shipped"](x), torch.export.load("served.pt2").module()(x), onnx):
         torch.testing.assert_close(torch.as_tensor(logits), served, atol=1e-4, rtol=1e-4)
+    assert not torch.export.load("served.pt2").example_inputs[0][0].any()
     exec(page.partition("def camera")[0], restarted := {})
     assert torch.equal(restarted["guard"](x), served)
 

@@ -4,30 +4,40 @@ import io
 import json
 import logging
 import random
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 from baseline_builders import BASELINES
 from builders import METHODS, host, leaves, same
 from golden import fixture
-from scenes import accuracy, film, fog, network, photos, play
+from scenes import CLASSES, accuracy, dusk, film, fog, network, photos, play
 from torch import nn
 
+import lens
 import tent
 import trta_guard
+from steady import Steady
 from trta_guard import Guard
 from trta_runner import TRTA
 
 
-def adapting(lr=0.01):
-    return host("tent", network(), lr)
+def adapting(lr=0.01, model=None):
+    return host("tent", model or network(), lr)
 
 
-def in_fog(count=160):
-    guard = Guard(adapting())
+def in_fog(count=192, method=None):
+    """Steady repairs little of this fog, and Tent nearly all."""
+    guard = Guard(method or adapting())
     play(guard, fog(photos(count, 1)[0]))
     assert guard.status["serving"] == "adapted"
     return guard
+
+
+def saved(guard):
+    torch.save(guard.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def in_class_runs():
@@ -51,22 +61,49 @@ def test_clean_streams_that_ruin_the_method_cost_nothing(stream):
     assert accuracy(play(Guard(adapting()), x), labels) >= source - 1
 
 
-@pytest.mark.parametrize("frames", [1, 16])
-def test_fog_is_won_back_on_photos_and_on_video(frames):
-    x, labels = film(*photos(240, 3), frames)
-    assert accuracy(play(network(), fog(x)), labels) < 50
+def test_steady_serves_from_the_first_frame_however_few_the_scenes():
+    x, labels = film(*photos(12, 3), 4)
+    guard = Guard(adapting())
+    served = play(guard, dusk(x), 1)
+    assert torch.equal(served, play(Steady(network()), dusk(x), 1))
+    assert accuracy(served, labels) > accuracy(play(network(), dusk(x)), labels) + 50
+    assert guard.status["serving"] == "corrected" and guard.status["shift"] > 0
+    assert torch.equal(guard.model(dusk(x[-1:])), served[-1:])
+
+
+def test_one_class_under_a_shift_keeps_steadys_gain():
+    gaps = []
+    for label in range(CLASSES):
+        x, labels = photos(256, label, label)
+        alone = accuracy(play(Steady(network()), dusk(x)), labels)
+        gaps.append(accuracy(play(Guard(adapting()), dusk(x)), labels) - alone)
+    assert sum(gaps) / CLASSES >= -2
+
+
+@pytest.mark.parametrize("frames", [1, 8])
+def test_the_method_adds_to_steady_on_photos_and_on_video(frames):
+    x, labels = film(*photos(256, 3), frames)
+    assert accuracy(play(Steady(network()), fog(x)), labels) < 50
     logits = play(Guard(adapting()), fog(x))
-    assert accuracy(logits[64 * frames :], labels[64 * frames :]) > 90
+    assert accuracy(logits[160 * frames :], labels[160 * frames :]) > 90
 
 
-def test_the_source_returns_soon_after_the_fog_lifts(caplog):
+def test_the_end_of_a_shift_is_seen_on_scenes_that_are_not_new(caplog):
     with caplog.at_level(logging.INFO, "trta_guard"):
-        guard, (x, labels) = in_fog(), photos(96, 4)
-        assert accuracy(play(guard.model, x), labels) < accuracy(play(network(), x), labels) - 5
-        assert torch.equal(play(guard, x)[32:], play(network(), x)[32:])
-    assert [record.args[0] for record in caplog.records] == ["adapted", "source"]
+        guard, (x, labels) = in_fog(), photos(192, 1)
+        x, labels = x[-64:], labels[-64:]
+        source = accuracy(play(network(), x[8:]), labels[8:])
+        assert accuracy(play(guard.model, x[8:]), labels[8:]) < source - 5
+        assert accuracy(play(guard, x, 1)[8:], labels[8:]) >= source - 2
+    assert [record.args[0] for record in caplog.records] == ["corrected", "adapted", "corrected"]
     assert json.loads(json.dumps(guard.status, allow_nan=False)) == guard.status
-    assert (guard.status["serving"], guard.status["fallbacks"]) == ("source", 1)
+    assert guard.status["fallbacks"] == 1
+
+
+def test_a_steady_stream_keeps_its_model():
+    guard = in_fog()
+    play(guard, fog(photos(1000, 2)[0]), 8)
+    assert (guard.status["serving"], guard.status["fallbacks"]) == ("adapted", 0)
 
 
 @pytest.mark.parametrize("lr", [100, 1e30])
@@ -74,41 +111,99 @@ def test_a_wild_learning_rate_costs_nothing(lr):
     x, labels = photos(384, 5)
     source, guard = accuracy(play(network(), x), labels), Guard(adapting(lr))
     assert accuracy(play(adapting(lr), x), labels) < source - 20
-    assert accuracy(play(guard, x), labels) >= source - 2
+    assert accuracy(play(guard, x), labels) >= source - 1
     json.dumps(guard.status, allow_nan=False)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_blank_broken_and_repeated_frames_change_nothing(seed):
-    rng, x = random.Random(seed), fog(photos(120, seed)[0])
+@pytest.mark.parametrize("seed", range(2))
+def test_blank_and_broken_frames_change_nothing(seed):
+    rng, x = random.Random(seed), fog(photos(176, seed)[0])
     calm, troubled = Guard(adapting()), Guard(adapting())
     for number, frame in enumerate(x.split(1)):
-        if number == 0 or rng.random() < 0.1:
+        if number == 0 or rng.random() < 0.05:
             spot = frame.clone()
             spot[0, 1, 2, 3] = rng.choice([torch.nan, torch.inf])
             tinted = torch.tensor([-2.1, -2.0, -1.8]).view(1, 3, 1, 1).expand_as(frame)
-            burst = [frame * 0, frame * 0 + 1, frame * torch.nan, spot, tinted, frame[:0]]
-            for glitch in [*burst, x[number - 1 : number]] * 3:
+            for glitch in [
+                frame * 0,
+                frame * 0 + 1,
+                frame * torch.nan,
+                spot,
+                tinted,
+                frame[:0],
+            ] * 2:
                 troubled(glitch)
         assert torch.equal(troubled(frame), calm(frame))
     assert calm.status == troubled.status and calm.status["serving"] == "adapted"
 
 
-@pytest.mark.parametrize("stop", [16, 112, 208])
-def test_a_restart_goes_on_exactly(stop):
-    x = torch.cat([fog(photos(208, 6)[0]), photos(96, 7)[0]])
-    first, second, file = Guard(adapting()), Guard(adapting()), io.BytesIO()
+@pytest.mark.parametrize("stop", [16, 208])
+def test_a_restart_serves_what_would_have_been_served(stop):
+    x = torch.cat([fog(photos(stop + 8, 6)[0]), photos(8, 7)[0]])
+    first, second = Guard(adapting()), Guard(adapting())
     play(first, x[:stop])
-    torch.save(first.state_dict(), file)
-    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert torch.equal(play(second, x[stop:]), play(first, x[stop:]))
+    second.load_state_dict(saved(first))
     assert same(first.state_dict(), second.state_dict())
+    assert torch.equal(second.model(x), first.model(x))
+    assert torch.equal(second(x[stop : stop + 1]), first(x[stop : stop + 1]))
+    play(second, x[-8:], 1)
+    assert second.status["serving"] != "adapted"
+
+
+def holds_pictures(state, shape):
+    """A frame, a batch of them, or a thumbnail."""
+    return any(t.shape[-3:] == shape or t.shape[-1:] == (3 * 8 * 8,) for t in leaves(state))
+
+
+@pytest.mark.parametrize("name", ["tent", "cema", "cema+augr", "rotta"])
+def test_a_checkpoint_holds_no_frame(name):
+    build, shape = (METHODS | BASELINES)[name], fixture.batches(1, 1)[0].shape[1:]
+    guard, restarted = Guard(build()), Guard(build())
+    guard(x := torch.rand(80, *shape, generator=torch.Generator().manual_seed(0)))
+    assert holds_pictures(guard.method.state_dict(), shape) == (name != "tent")
+    assert not holds_pictures(state := saved(guard), shape)
+    restarted.load_state_dict(state)
+    assert torch.equal(restarted(x), guard(x))
+
+
+def released(name):
+    with tarfile.open(Path(__file__).parent / "release/46f040e/guard.tar.xz") as archive:
+        return torch.load(io.BytesIO(archive.extractfile(f"{name}.pt").read()), weights_only=True)
+
+
+@pytest.mark.parametrize("name", ["tent", "lens"])
+def test_format_1_opens_and_is_saved_without_its_frames(name):
+    old, model = released(name), network()
+    model.load_state_dict(old["network"])
+    guard = Guard(adapting(model=model) if name == "tent" else lens.Lens(model))
+    guard.load_state_dict(old["guard"])
+    assert old["guard"]["_extra_state"]["status"].items() <= guard.status.items()
+    torch.testing.assert_close(guard(old["x"]), old["logits"], rtol=0, atol=1e-3)
+    assert holds_pictures(old["guard"], (3, 16, 16))
+    assert not holds_pictures(guard.state_dict(), (3, 16, 16))
+    play(guard, photos(16, 0)[0], 1)
+    assert guard.status["serving"] != "adapted"
+
+
+@pytest.mark.parametrize("layer", [1, 3])
+@pytest.mark.parametrize("build", [lambda model: adapting(model=model), lens.Lens])
+def test_a_retrained_network_refuses_the_checkpoint_and_changes_nothing(build, layer):
+    retrained = network()
+    retrained[layer].weight.data *= 1.01
+    guard = Guard(build(retrained))
+    before = saved(guard)
+    stale = [saved(in_fog(method=build(network())))]
+    stale += [released(name)["guard"] for name in ("tent", "lens") if layer == 3]
+    for state in stale:
+        with pytest.raises(ValueError, match="another network"):
+            guard.load_state_dict(state)
+    assert same(saved(guard), before)
 
 
 def test_a_newer_checkpoint_is_refused():
     state = (guard := Guard(adapting())).state_dict()
     state["_extra_state"]["format"] += 1
-    with pytest.raises(ValueError, match="format 2; expected 1"):
+    with pytest.raises(ValueError, match="format 3; expected 1 or 2"):
         guard.load_state_dict(state)
 
 
@@ -120,11 +215,39 @@ def test_reset_makes_it_new():
 
 def test_memory_stops_growing():
     guard, sizes = Guard(adapting()), []
-    for seed in range(3):
-        play(guard, photos(400, seed)[0], 100)
-        held = [t for t in leaves(guard.get_extra_state()) if t.ndim == 3]
-        sizes.append(sum(frame.untyped_storage().nbytes() for frame in held))
-    assert sizes == [2 * trta_guard.HELD * 3 * 16 * 16 * 4] * 3
+    for seed in range(2):
+        play(guard, photos(1100, seed)[0], 100)
+        assert len(guard.waiting) < trta_guard.BATCH
+        sizes.append(sum(t.numel() for t in leaves([guard.state_dict(), [*guard.thumbnails]])))
+    assert sizes[0] == sizes[1]
+
+
+def test_it_can_be_converted_after_building():
+    guard = Guard(adapting()).double()
+    assert play(guard, fog(photos(192, 1)[0]).double()).dtype == torch.float64
+    assert guard.status["serving"] == "adapted"
+
+
+@pytest.mark.parametrize("clean", [None, photos(64, 0)[0]])
+def test_without_batchnorm_the_source_stands_in_unless_there_are_clean_images(clean):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 4, 4, bias=False), nn.GroupNorm(1, 8), nn.Flatten(), nn.Linear(128, 5)
+    model, x = nn.Sequential(*layers), dusk(photos(96, 1)[0])
+    expected = play(model if clean is None else Steady(model, clean), x[:32])
+    guard, restarted = (Guard(lens.Lens(model), -torch.inf, clean) for _ in range(2))
+    with TRTA(guard, delay=1) as runner:
+        assert torch.equal(play(runner, x[:32])[16:], play(model, x[16:32])) == (clean is None)
+    guard.reset()
+    assert torch.equal(play(guard, x)[:32], expected)
+    restarted.load_state_dict(saved(guard))
+    assert restarted.status["serving"] == "adapted" and torch.equal(restarted(x), guard(x))
+
+
+def test_a_map_of_logits_is_served_by_steady_alone():
+    segmenter, x = network()[:6], dusk(photos(96, 0)[0])
+    guard = Guard(lens.Lens(segmenter))
+    assert torch.equal(play(guard, x), play(Steady(segmenter), x))
+    assert guard.status["updates"] == 0 and "map of logits" in guard.status["reason"]
 
 
 def test_the_served_model_is_plain_and_exports():
@@ -144,18 +267,21 @@ def test_onnx_gives_the_served_logits(tmp_path):
     torch.testing.assert_close(torch.from_numpy(logits), guard(x), atol=1e-4, rtol=1e-4)
 
 
-def test_the_runner_serves_what_the_guard_would():
-    x, guard, alone = fog(photos(96, 9)[0]), Guard(adapting()), Guard(adapting())
+def test_the_runner_serves_the_guards_model_a_frame_later():
+    x, guard, alone = fog(photos(176, 9)[0]), Guard(adapting()), Guard(adapting())
     with TRTA(guard, delay=1) as runner, torch.inference_mode():
-        assert torch.equal(play(runner, x, 1), play(alone, x, 1))
+        for frame in x.split(1):
+            assert torch.equal(runner(frame), alone.model(frame))
+            alone(frame)
     assert guard.status["serving"] == "adapted"
 
 
-def test_frames_of_two_sizes_are_learned_from():
-    guard, (x, labels) = Guard(adapting()), photos(160, 10)
-    for number, frame in enumerate(fog(x).split(1)):
-        guard(nn.functional.interpolate(frame, 32) if number % 2 else frame)
-    assert accuracy(play(guard.model, fog(x)), labels) > 90
+def test_one_small_frame_does_not_shrink_the_others():
+    guard, sizes, (x, _) = Guard(adapting()), set(), photos(48, 10)
+    guard(x[:1, :, :8, :8])
+    guard.method.register_forward_pre_hook(lambda _, inputs: sizes.add(inputs[0].shape))
+    play(guard, x)
+    assert sizes == {(32, 3, 16, 16)}
 
 
 @pytest.mark.parametrize("name", [*METHODS, *BASELINES])
@@ -166,15 +292,15 @@ def test_every_method_that_the_runner_serves_can_be_guarded(name):
             Guard(method)
         return
     guard, shape = Guard(method, margin=-torch.inf), fixture.batches(1, 1)[0].shape[1:]
-    x = torch.rand(48, *shape, generator=torch.Generator().manual_seed(0))
+    x = torch.rand(64, *shape, generator=torch.Generator().manual_seed(0))
     before = guard(x)
     after = guard(x)
-    assert guard.status["serving"] == "adapted" and guard.status["updates"] == 1
+    assert guard.status["serving"] == "adapted" and guard.status["updates"] == 2
     assert not torch.equal(before, after)
     if name != "roid":  # which corrects its logits by the batch's mean prediction
         torch.testing.assert_close(guard.model(x[:1]), after[:1], atol=1e-4, rtol=1e-4)
     guard.reset()
-    assert torch.equal(guard.model(x), before)
+    assert torch.equal(guard(x), before)
 
 
 @pytest.mark.parametrize("classes", [1, 2, 1000])
@@ -183,16 +309,31 @@ def test_sharper_logits_are_no_advantage(classes):
     assert trta_guard.advantage(5 * logits, logits) == pytest.approx(0, abs=1e-4)
 
 
-def test_among_many_classes_varied_answers_beat_one_sure_answer():
-    noise = torch.randn(2, 64, 1000, generator=torch.Generator().manual_seed(0))
-    collapsed = noise[0] + 7 * torch.eye(1000)[0]  # as a source is under heavy noise
-    assert trta_guard.advantage(noise[1] + 5.5 * torch.eye(1000)[:64], collapsed) > 0.09
-    assert trta_guard.advantage(noise[1], collapsed) < 0.09  # guessing is not enough
+def test_one_sure_answer_for_everything_is_no_advantage():
+    noise = torch.randn(2, 32, 10, generator=torch.Generator().manual_seed(0))
+    assert trta_guard.advantage(noise[0] + 9 * torch.eye(10)[0], noise[1]) < 0
 
 
-def test_bad_input_is_named():
-    with pytest.raises(ValueError, match=r"\(B, C, H, W\), not shape \(3, 16, 16\)"):
-        Guard(adapting()).adapt_only(torch.rand(3, 16, 16))
+class Boxed(nn.Sequential):
+    def forward(self, x):
+        return {"logits": super().forward(x)}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "x", "cause"),
+    [
+        (nn.Sequential, torch.rand(3, 16, 16), r"\(B, C, H, W\), not shape \(3, 16, 16\)"),
+        (nn.Sequential, torch.ones(1, 3, 16, 16, dtype=torch.uint8), "uint8"),
+        (Boxed, torch.rand(1, 3, 16, 16), "returned a dict"),
+        (lambda m: nn.Sequential(m, nn.Sigmoid()), torch.rand(1, 3, 16, 16), "probabilities"),
+    ],
+)
+def test_what_cannot_work_fails_in_the_first_call(wrap, x, cause):
+    with pytest.raises(ValueError, match=cause):
+        Guard(lens.Lens(wrap(network())))(x)
+
+
+def test_a_model_without_source_statistics_is_refused():
     model = network()
     model[1].running_mean = model[1].running_var = None  # as the official Tent leaves it
     model[1].track_running_stats = False

@@ -124,8 +124,9 @@ def test_the_schedule_is_the_one_asked_for(run, home, tmp_path, delay, first):
 
 
 @pytest.mark.parametrize("delay", [0, 2])
-def test_the_guard_serves_the_source_until_its_record_says_otherwise(run, delay):
-    result, source = run(guard=True, delay=delay, batch_size=20), hits(run(method="source"))
+def test_the_guard_serves_steady_until_its_record_says_otherwise(run, delay):
+    flags = {"delay": delay, "batch_size": 20}
+    result, source = run(guard=True, **flags), hits(run(method="steady", **flags))
     ((first, end),), status = (result["domains"][0][key] for key in ("adapted_spans", "guard"))
     assert (end, status["serving"], status["updates"]) == (240, "adapted", result["updates"])
     assert hits(result)[:first] == source[:first] and np.mean(hits(result)[first:][:20]) > 0.7
@@ -133,7 +134,7 @@ def test_the_guard_serves_the_source_until_its_record_says_otherwise(run, delay)
 
 def test_single_frames_under_the_guard_are_compared_with_gathered_statistics(run):
     flags = {"method": "bn_adapt", "batch_size": 1, "limit": 80, "compare": True}
-    guarded, gathered = run(**flags, guard=True), run(**flags, adapt_batch=64, delay=1)
+    guarded, gathered = run(**flags, guard=True), run(**flags, adapt_batch=32, delay=1)
     assert guarded["batch_statistics_accuracy"] == gathered["batch_statistics_accuracy"]
 
 
@@ -149,7 +150,7 @@ def test_eata_is_eta_held_back_by_the_source_images(run, home):
 
 @pytest.mark.parametrize(
     ("flags", "size"),
-    [({}, 8), ({"adapt_batch": 32}, 32), ({"guard": True}, 64)],
+    [({}, 8), ({"adapt_batch": 32}, 32), ({"guard": True}, 32)],
 )
 def test_rates_follow_the_size_of_an_update_and_not_of_a_served_batch(flags, size):
     roid, plain = (resolve.method(Settings(n, batch_size=8, **flags)) for n in ("roid", "tent"))

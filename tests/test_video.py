@@ -171,7 +171,6 @@ def test_live_waits_for_each_frame_and_adds_latency(tmp_path, frames, monkeypatc
     assert "latency_ms" in table(tmp_path / "out/frames.csv")[0]
 
 
-@pytest.mark.xfail(raises=KeyError, reason="the guard reports no shift yet", strict=False)
 def test_another_method_runs_under_the_guard(tmp_path, frames):
     assert video(tmp_path, frames, "--method", "tent") == 0
     adapted = [row["adapted"] for row in table(tmp_path / "out/frames.csv")]

@@ -72,7 +72,7 @@ class Plan:
                 if reference and self.method.ref_mode == "adapt" and self.device.type == "cpu":
                     deployed.unfuse_attention(reference)
             if self.guard:
-                method = Guard(method)
+                method = Guard(method, clean=clean)
         except (AssertionError, ValueError) as error:  # the official interfaces assert
             flag = " (on the command line, --source-images DIR)" if "clean=" in str(error) else ""
             raise ValueError(f"{error}{flag}") from None

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
+from trta_guard import BATCH as GUARD_BATCH
+
 from .. import data, machine, methods, models, streams, userfiles
 from ..settings import Settings, Size, option, parse_size
 from . import corruptions, demo
@@ -25,7 +27,6 @@ from .score import Schedule
 from .stream import Stream, labelled_like
 
 CLEAN_IMAGES = 64  # of --source-images, for Steady and the guard
-GUARD_BATCH = 64  # frames that the guard gathers for an update
 
 
 # The names
