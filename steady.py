@@ -146,7 +146,8 @@ class Steady(nn.Module):
     def status(self) -> dict[str, Any]:
         """`shift` is the size of the correction, in standard deviations: 0 if there is none."""
         sizes = torch.stack([layer.correction.square().mean() for layer in self.layers])
-        return {"shift": float(sizes.sum().sqrt()), "frames": int(self.frames)}
+        shift, frames = torch.stack([sizes.sum().sqrt(), self.frames]).tolist()  # one GPU wait
+        return {"shift": shift, "frames": int(frames)}
 
     def reset(self) -> None:
         """Forget everything that was seen."""

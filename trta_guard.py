@@ -41,6 +41,10 @@ log = logging.getLogger("trta_guard")
 class Guard(nn.Module):
     """Serves what `method` has learned once its `advantage` over Steady exceeds `margin`."""
 
+    waiting: list[tuple[Tensor, Tensor]]  # new scenes, each with Steady's logits
+    history: Tensor  # for each frame: its traits, then Steady's shift
+    lessons: int  # updates since the method was last reset
+
     @torch.inference_mode(False)
     def __init__(self, method: Any, margin: float = 0.09, clean: Tensor | None = None) -> None:
         super().__init__()
@@ -176,10 +180,10 @@ class Guard(nn.Module):
         self.note(scenes=0, advantage=None)
 
     def forget(self) -> None:
-        self.waiting: list[tuple[Tensor, Tensor]] = []  # new scenes, each with Steady's logits
+        self.waiting = []
         self.thumbnails: deque[Tensor] = deque(maxlen=64)
-        self.history = torch.empty(0, 7)  # for each frame: its traits, then Steady's shift
-        self.lessons = 0  # updates since the method was last reset
+        self.history = torch.empty(0, 7)
+        self.lessons = 0
         self.checked = False
         self.status = {"serving": "source", "reason": "too few scenes so far", "advantage": None}
         self.note(shift=0.0, scenes=0, updates=0, fallbacks=0)

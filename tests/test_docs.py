@@ -95,13 +95,13 @@ def write_camera(scenes, codec="mpeg4", container="mp4", start=0, rotation=0):
     "kind", [{"rotation": 90}, {"container": "h264"}, {"container": "mpegts", "start": 3600}]
 )
 def test_the_camera_loop_reads_files_as_devices_write_them(execute, monkeypatch, kind):
-    scenes = np.zeros((3, 8, 8, 3), np.uint8)
+    scenes = np.zeros((30, 8, 8, 3), np.uint8)
     scenes[:, :4] = 255  # a white sky, which a quarter turn to the left puts on the left
     write_camera(scenes, "libx264", **kind)
     monkeypatch.setattr("time.sleep", (naps := []).append)
     exec(code("docs/deploy.md").partition("def save")[0], names := {})
     frames = torch.cat(list(names["camera"]("camera.mp4")))
-    assert len(frames) == 3 and max(naps) < 1
+    assert len(frames) == 30 and max(naps) <= 30 / 25  # raw H.264 plays at 25 a second
     assert (frames[..., 200, 20].mean() > 0) == ("rotation" in kind)
 
 

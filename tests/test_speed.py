@@ -23,7 +23,7 @@ def test_speed_compares_every_contender(tmp_path, capsys, monkeypatch, guard):
 
     def runner(method, delay, priority):
         priorities.append(priority)
-        return TRTA(method, delay, priority)
+        return TRTA(method, delay, "shared")  # "idle" would starve on a busy machine
 
     priorities = []
     monkeypatch.setattr(timing, "TRTA", runner)
