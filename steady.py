@@ -35,6 +35,7 @@ __all__ = ["Steady"]
 FORMAT = 1  # of state_dict()
 HORIZON = 32  # the averages reach back about this many frames
 ALLOWANCE = 1.6  # a frame's content moves it this many times as much as its own strips differ
+STILL = 0.01  # frames that differ less than this, against their strips, are one still picture
 GENTLE = 0.25  # the lower, the less each layer corrects, and the more it leaves to the next
 CARRY = 0.5  # the least share that later layers correct, once an early one has proved a shift
 REACH = 0.8  # the share of the layers that is corrected; the last ones mostly see the class
@@ -82,13 +83,15 @@ class Steady(nn.Module):
         moments, frame_gap, frame_gap_squared, within = averages
         gap = pooled_gap(moments) if layer.has_scale else frame_gap
         between = (frame_gap_squared - frame_gap.square()).clamp(min=0)
-        content = halfway_to_mean(between + ALLOWANCE * within)
+        variety = between.sum() / (within.sum() + 1e-6)
+        caution = (3 - 2 / STILL * variety).clamp(min=1)  # one picture may be an unusual one
+        content = halfway_to_mean(between + ALLOWANCE * caution * within)
         ratio = halfway_to_mean(gap.square() / content)
         share = 1 - ratio.clamp(min=1) ** -self.power
 
         if watched:  # One picture can pass for a shift, so only varied frames prove one.
-            variety = (between.sum() / (within.sum() + 1e-6)).clamp(max=1)
-            now.proof = now.proof.maximum(variety * (1 - 1 / ratio.mean().clamp(min=1)))
+            proof = variety.clamp(max=1) * (1 - 1 / ratio.mean().clamp(min=1))
+            now.proof = now.proof.maximum(proof)
         correction = share.maximum(CARRY * now.proof) * gap
 
         if watched:  # Does this batch still show the shift? Project its gap on the correction.
