@@ -56,7 +56,12 @@ def test_short_names_are_pinned_and_bring_their_own_statistics(name):
     ("options", "lr", "optimizer"),
     [
         ({"method": "tent", "base": "resnet50"}, 0.00025, "SGD"),
-        ({"method": "sar", "base": "resnet50_gn", "batch_size": 16}, 0.000125, "SGD"),
+        ({"method": "sar", "base": "resnet50_gn", "batch_size": 16}, 0.00025, "SGD"),  # 32 gather
+        (
+            {"method": "sar", "base": "resnet50_gn", "batch_size": 16, "set": {"min_batch": 1}},
+            0.000125,
+            "SGD",
+        ),
         ({"method": "eta", "base": "vit_base"}, 0.001, "SGD"),
         ({"method": "eta", "base": "vit_base", "batch_size": 1, "adapt_batch": 32}, 0.0005, "SGD"),
         ({"method": "lpr_fim", "base": "resnext29", "dataset": "cifar100-c"}, 0.001, "Adam"),

@@ -150,7 +150,13 @@ def test_eata_is_eta_held_back_by_the_source_images(run, home):
 
 @pytest.mark.parametrize(
     ("flags", "size"),
-    [({}, 8), ({"adapt_batch": 32}, 32), ({"guard": True}, 32)],
+    [
+        ({}, 32),
+        ({"set": {"min_batch": 1}}, 8),
+        ({"set": {"min_batch": 1}, "adapt_batch": 16}, 16),
+        ({"adapt_batch": 64}, 64),
+        ({"guard": True}, 32),
+    ],
 )
 def test_rates_follow_the_size_of_an_update_and_not_of_a_served_batch(flags, size):
     roid, plain = (resolve.method(Settings(n, batch_size=8, **flags)) for n in ("roid", "tent"))
