@@ -247,7 +247,7 @@ def shows_something(inputs: Any) -> Tensor:
     x = next((t for t in tree_flatten(inputs)[0] if isinstance(t, Tensor)), None)
     if x is None or x.ndim < 3 or x.numel() == 0:  # no pictures
         return torch.tensor(x is None or x.numel() > 0)
-    pixels = x.flatten(-2)
+    pixels = x.flatten(-2).contiguous()
     return (pixels.amax(-1) > pixels.amin(-1)).any(-1).all()
 
 
@@ -280,9 +280,9 @@ class Layer(nn.Module):
         if length == 0:
             return self.measure_vectors((x.mean(2) - mean) / deviation)
         strips = (x[..., :-left_over] if left_over else x).unflatten(2, (4, length))
-        strip_mean = strips.mean(3).permute(2, 0, 1)  # (4, B, C)
-        strip_square = torch.linalg.vector_norm(strips, dim=3).square().permute(2, 0, 1) / length
-        variance = (strip_square - strip_mean.square() + self.eps) / deviation.square()
+        strips = strips.permute(2, 0, 3, 1)  # (4, B, length, C): quick to sum in any memory format
+        strip_mean = strips.mean(2)
+        variance = (strips.square().mean(2) - strip_mean.square() + self.eps) / deviation.square()
         offset = (strip_mean - mean) / deviation
 
         frame_offset = offset.mean(0)
