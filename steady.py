@@ -41,7 +41,8 @@ CARRY = 0.5  # the least share that later layers correct, once an early one has 
 REACH = 0.8  # the share of the layers that is corrected; the last ones mostly see the class
 JUMP = 3.0  # a frame this many times too far from the averages starts them again
 FLOOR = 0.02  # the share of the layer's mean variance that each channel is given
-WATCHED = 6  # this many layers are measured on every frame,
+EARLY = 6  # this many layers see mostly the conditions, and can prove a shift for the others
+WATCHED = 3  # this many layers are measured on every frame,
 REST = 8  # and the others on one frame in this many, while nothing changes
 GAP, WITHIN = 1, 3  # rows of what `Layer.measure` returns
 
@@ -77,7 +78,7 @@ class Steady(nn.Module):
                 hooks.enter_context(layer.target.register_forward_pre_hook(hook))
             return self.model(*args, **kwargs)
 
-    def learn(self, layer: "Layer", seen: Tensor, watched: bool, now: "Pass") -> None:
+    def learn(self, layer: "Layer", seen: Tensor, position: int, now: "Pass") -> None:
         """The rule. Average what was `seen`, and correct the part that content cannot explain."""
         averages = layer.averages.lerp(seen, now.rate)
         moments, frame_gap, frame_gap_squared, within = averages
@@ -89,12 +90,12 @@ class Steady(nn.Module):
         ratio = halfway_to_mean(gap.square() / content)
         share = 1 - ratio.clamp(min=1) ** -self.power
 
-        if watched:  # One picture can pass for a shift, so only varied frames prove one.
+        if position < EARLY:  # One picture can pass for a shift, so only varied frames prove one.
             proof = variety.clamp(max=1) * (1 - 1 / ratio.mean().clamp(min=1))
             now.proof = now.proof.maximum(proof)
         correction = share.maximum(CARRY * now.proof) * gap
 
-        if watched:  # Does this batch still show the shift? Project its gap on the correction.
+        if position < WATCHED:  # Is the shift still there? Project this gap on the correction.
             direction = correction / content
             now.expected = now.expected + (direction * gap).sum()
             now.missing = now.missing + (direction * (frame_gap - seen[GAP])).sum()
@@ -121,7 +122,7 @@ class Steady(nn.Module):
         if position == 0:
             now.size = len(inputs[0])
             self.count_or_restart(layer, seen, now)
-        self.learn(layer, seen, position < WATCHED, now)
+        self.learn(layer, seen, position, now)
 
     def count_or_restart(self, first: "Layer", seen: Tensor, now: "Pass") -> None:
         """Set the batch's weight in the averages. If conditions have changed, it replaces them."""
@@ -225,6 +226,11 @@ class Pass:
         self.missing = zero  # how much less than that this batch has
 
 
+def mean_of_strips(strips: Tensor) -> Tensor:
+    """From (B, C, 4, length) to (4, B, C). With C last, it is quick in every memory format."""
+    return strips.permute(2, 0, 3, 1).mean(2)
+
+
 def pooled_gap(moments: Tensor) -> Tensor:
     """From mean and mean square: the gap of the frames together, as BatchNorm pools them."""
     mean, square = moments
@@ -280,9 +286,9 @@ class Layer(nn.Module):
         if length == 0:
             return self.measure_vectors((x.mean(2) - mean) / deviation)
         strips = (x[..., :-left_over] if left_over else x).unflatten(2, (4, length))
-        strips = strips.permute(2, 0, 3, 1)  # (4, B, length, C): quick to sum in any memory format
-        strip_mean = strips.mean(2)
-        variance = (strips.square().mean(2) - strip_mean.square() + self.eps) / deviation.square()
+        strip_mean = mean_of_strips(strips)
+        strip_variance = mean_of_strips((strips - strip_mean.permute(1, 2, 0)[..., None]).square_())
+        variance = (strip_variance + self.eps) / deviation.square()
         offset = (strip_mean - mean) / deviation
 
         frame_offset = offset.mean(0)

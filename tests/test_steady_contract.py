@@ -166,6 +166,14 @@ def test_bad_frames_change_nothing_with_or_without_branches(build, skip_work):
 
 
 @both
+def test_the_memory_format_changes_nothing(build):
+    channels_last = DUSK.contiguous(memory_format=torch.channels_last)
+    method = build().to(memory_format=torch.channels_last)
+    expected = play(build(), DUSK, 1)
+    torch.testing.assert_close(play(method, channels_last, 1), expected, atol=1e-3, rtol=0)
+
+
+@both
 def test_a_checkpoint_continues_exactly_and_reset_starts_afresh(build):
     method, restarted, file = build(), build(), io.BytesIO()
     first = play(method, DUSK[:21], 1)
