@@ -268,6 +268,8 @@ def divergence(old_logits: Tensor, new_logits: Tensor) -> Tensor:
 
 def trainable_copy(model: nn.Module) -> nn.Module:
     """A copy that trains its own normalization layers, and shares the other weights' memory."""
+    if any(vars(layer).get("_compiled_call_impl") for layer in model.modules()):
+        raise ValueError("a copy loses model.compile(): give Lens torch.compile(model)")
     others = [layer for layer in model.modules() if not isinstance(layer, NORMS)]
     frozen = [p for layer in others for p in layer.parameters(recurse=False)]
     # New Parameters around the same memory, so that `requires_grad` and `.to()` stay in the copy.

@@ -392,15 +392,23 @@ def clean_outputs(convolution: Any, x: Tensor) -> Tensor:
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """A copy in eval mode, with buffers of its own, and new Parameters around the same memory."""
+    check_copyable(model)
     shared: dict[int, Any] = {id(p): nn.Parameter(p.data, False) for p in model.parameters()}
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.jit.ScriptModule):
-            raise ValueError("TorchScript hides its layers: give the network before scripting")
-        if isinstance(vars(layer).get("forward"), FunctionType):
-            raise ValueError(f"a copy of {name or 'the model'} would call the original's forward")
+    for layer in model.modules():
         # deepcopy refuses the weights that weight_norm and its like compute at each pass.
         shared |= {id(t): t.detach() for t in vars(layer).values() if getattr(t, "grad_fn", None)}
     return deepcopy(model, shared).eval()
+
+
+def check_copyable(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        compiled = hasattr(layer, "_orig_mod") or vars(layer).get("_compiled_call_impl")
+        if compiled or isinstance(layer, torch.jit.ScriptModule):
+            raise ValueError(
+                "torch.compile and TorchScript hide the layers: give the plain network"
+            )
+        if isinstance(vars(layer).get("forward"), FunctionType):
+            raise ValueError(f"a copy of {name or 'the model'} would call the original's forward")
 
 
 def fingerprint(model: nn.Module) -> Tensor:

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from steady import Steady, fingerprint, is_batchnorm
+from steady import Steady, check_copyable, fingerprint, is_batchnorm
 
 __all__ = ["Guard"]
 
@@ -50,6 +50,7 @@ class Guard(nn.Module):
         super().__init__()
         if reason := getattr(method, "inline_only", None):
             raise ValueError(f"{type(method).__name__} cannot be guarded: {reason}")
+        check_copyable(method.model)
         self.method, self.margin = method, margin
         source = plain(method.model)
         self.fingerprint = fingerprint(source)

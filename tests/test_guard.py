@@ -333,6 +333,21 @@ def test_what_cannot_work_fails_in_the_first_call(wrap, x, cause):
         Guard(lens.Lens(wrap(network())))(x)
 
 
+@pytest.mark.skipif(not hasattr(nn.Module, "compile"), reason="needs Module.compile")
+def test_compiling_is_never_lost_without_a_word():
+    wrapped, in_place = torch.compile(network(), backend="eager"), network()
+    in_place.compile(backend="eager")
+    for model in wrapped, in_place:
+        with pytest.raises(ValueError, match="compile"):
+            Steady(model)
+        with pytest.raises(ValueError, match="compile"):
+            Guard(lens.Lens(model))
+        with pytest.raises(ValueError, match="compile"):
+            Guard(host("tent", tent.configure_model(model)))
+    with pytest.raises(ValueError, match=r"give Lens torch.compile\(model\)"):
+        lens.Lens(in_place)
+
+
 def test_a_model_without_source_statistics_is_refused():
     model = network()
     model[1].running_mean = model[1].running_var = None  # as the official Tent leaves it

@@ -27,7 +27,7 @@ def stream(cells: list[Cell], window: int | None = None) -> Figure:
     grid = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     handles = draw(grid[0], cells, lambda domain, x: moving(domain, window)[x - 1])
     name = "Mean IoU" if cells[0].metric == "mean IoU" else "Accuracy"
-    grid[0].set(ylabel=f"{name} (%)", ylim=(0, min(grid[0].get_ylim()[1], 101)))
+    grid[0].set(ylabel=f"{name} (%)", ylim=np.clip(grid[0].get_ylim(), 0, 101))
     for cell, handle in zip(cells, handles, strict=True):
         if cell in guarded:
             served(grid[1], guarded.index(cell), cell, handle.get_color())
