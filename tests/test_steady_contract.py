@@ -106,6 +106,8 @@ def test_frame_sizes_may_change(build):
 @both
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 def test_other_precisions_find_the_same_shift(build, dtype):
+    if dtype == torch.float16 and torch.__version__ < "2.2":
+        pytest.skip("this torch has no float16 convolution on a CPU")
     exact, converted, autocast = build(), build().to(dtype), build()
     exact(DUSK)
     assert converted(DUSK.to(dtype)).dtype == dtype
