@@ -115,7 +115,8 @@ class Steady(nn.Module):
         now.done.add(layer)
         if position == WATCHED:
             self.wake_or_rest(now)
-            if self.skip_work and not now.learning:
+            may_rest = self.skip_work and now.size < REST  # otherwise, spare a GPU this wait
+            if may_rest and not now.learning:
                 now.finished = True
                 return
         seen = layer.measure(inputs[0])
