@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
+from steady import HORIZON, Steady
 from trta_guard import Guard
 from trta_runner import TRTA
 
@@ -237,7 +238,9 @@ def warmed_up(setup: Setup, adapts: bool) -> Contender:
         for _ in range(0, GUARD_WARM_UP, count):
             if guard_updates(method) == 0:
                 method.adapt_only(made.batch())
-        warm_up(made.batch())
+        # Steady's first frames cost more than the rest.
+        for _ in range(0, HORIZON if isinstance(method, Steady) else 1, count):
+            warm_up(made.batch())
     return made
 
 
