@@ -254,7 +254,7 @@ def shows_something(inputs: Any) -> Tensor:
     x = next((t for t in tree_flatten(inputs)[0] if isinstance(t, Tensor)), None)
     if x is None or x.ndim < 3 or x.numel() == 0:  # no pictures
         return torch.tensor(x is None or x.numel() > 0)
-    pixels = x.flatten(-2).contiguous()
+    pixels = x.flatten(-2).contiguous()  # amax and amin are slow on channels-last
     return (pixels.amax(-1) > pixels.amin(-1)).any(-1).all()
 
 

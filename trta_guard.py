@@ -50,7 +50,7 @@ class Guard(nn.Module):
         super().__init__()
         if reason := getattr(method, "inline_only", None):
             raise ValueError(f"{type(method).__name__} cannot be guarded: {reason}")
-        check_copyable(method.model)
+        check_copyable(method.model)  # Steady sees only a copy, which has lost `compile()`
         self.method, self.margin = method, margin
         source = plain(method.model)
         self.fingerprint = fingerprint(source)
